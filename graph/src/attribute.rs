@@ -1,0 +1,17 @@
+use trtforge_tensor::Tensor;
+
+use crate::Graph;
+
+#[derive(Clone, Debug)]
+pub enum Attribute {
+    Int(i64),
+    Ints(Vec<i64>),
+    Float(f32),
+    Floats(Vec<f32>),
+    String(String),
+    Strings(Vec<String>),
+    Tensor(Tensor),
+    Graph(Graph),
+    /// One of a type that no converter reads.
+    Other,
+}

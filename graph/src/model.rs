@@ -1,0 +1,135 @@
+use std::fmt;
+use std::ops::Index;
+use std::path::PathBuf;
+
+use trtforge_tensor::{DType, Tensor};
+
+use crate::{Attribute, OpKind};
+
+/// A value of a [`Model`]. Subgraphs share one numbering, so a captured value is just its id.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ValueId(u32);
+
+impl ValueId {
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum DeclaredDim {
+    Fixed(usize),
+    Named(String),
+    Unknown,
+}
+
+impl fmt::Display for DeclaredDim {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            DeclaredDim::Fixed(length) => write!(f, "{length}"),
+            DeclaredDim::Named(name) => f.write_str(name),
+            DeclaredDim::Unknown => f.write_str("?"),
+        }
+    }
+}
+
+/// What the file says about a tensor. Converters infer their own types and do not rely on it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct DeclaredType {
+    pub dtype: DType,
+    /// `None` if even the rank is unknown.
+    pub shape: Option<Vec<DeclaredDim>>,
+}
+
+#[derive(Clone, Debug)]
+pub struct ValueInfo {
+    pub name: String,
+    /// `None` if the file is silent, or the value is not a tensor.
+    pub declared: Option<DeclaredType>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Node {
+    /// The file's name for it, or else the name of its first output.
+    pub name: String,
+    pub kind: OpKind,
+    /// The version of its operator set that the model imports.
+    pub opset: u32,
+    /// `None` stands for an optional one that is left out.
+    pub inputs: Vec<Option<ValueId>>,
+    pub outputs: Vec<Option<ValueId>>,
+    pub attributes: Vec<(String, Attribute)>,
+}
+
+impl Node {
+    pub fn subgraphs(&self) -> impl Iterator<Item = &Graph> {
+        self.attributes.iter().filter_map(|(_, attribute)| match attribute {
+            Attribute::Graph(graph) => Some(graph),
+            _ => None,
+        })
+    }
+
+    pub(crate) fn subgraphs_mut(&mut self) -> impl Iterator<Item = &mut Graph> {
+        self.attributes.iter_mut().filter_map(|(_, attribute)| match attribute {
+            Attribute::Graph(graph) => Some(graph),
+            _ => None,
+        })
+    }
+
+    /// Its inputs, and the values that its subgraphs capture.
+    pub fn reads(&self) -> impl Iterator<Item = ValueId> {
+        self.inputs.iter().flatten().copied().chain(self.subgraphs().flat_map(Graph::captures))
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Graph {
+    pub inputs: Vec<ValueId>,
+    pub constants: Vec<(ValueId, Tensor)>,
+    pub nodes: Vec<Node>,
+    pub outputs: Vec<ValueId>,
+}
+
+impl Graph {
+    /// The values that it reads from enclosing graphs, in order of id.
+    pub fn captures(&self) -> Vec<ValueId> {
+        let produced = self.nodes.iter().flat_map(|node| node.outputs.iter().flatten());
+        let constants = self.constants.iter().map(|(id, _)| id);
+        let own: rustc_hash::FxHashSet<_> =
+            self.inputs.iter().chain(constants).chain(produced).collect();
+        let read = self.nodes.iter().flat_map(Node::reads).chain(self.outputs.iter().copied());
+        let mut captures: Vec<_> = read.filter(|id| !own.contains(id)).collect();
+        captures.sort_unstable();
+        captures.dedup();
+        captures
+    }
+
+    /// The number of nodes, those of subgraphs included.
+    pub fn node_count(&self) -> usize {
+        self.nodes.len()
+            + self.nodes.iter().flat_map(Node::subgraphs).map(Graph::node_count).sum::<usize>()
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Model {
+    pub graph: Graph,
+    pub values: Vec<ValueInfo>,
+    /// The files that its weights are mapped from.
+    pub files: Vec<PathBuf>,
+}
+
+impl Model {
+    pub fn add_value(&mut self, name: &str, declared: Option<DeclaredType>) -> ValueId {
+        self.values.push(ValueInfo { name: name.to_owned(), declared });
+        ValueId(u32::try_from(self.values.len() - 1).expect("memory runs out before ids do"))
+    }
+}
+
+impl Index<ValueId> for Model {
+    type Output = ValueInfo;
+
+    fn index(&self, id: ValueId) -> &ValueInfo {
+        &self.values[id.index()]
+    }
+}

@@ -1,0 +1,23 @@
+//! Element types, shared tensor data and symbolic dimensions.
+
+mod cast;
+mod dim;
+mod dtype;
+mod minifloat;
+mod tensor;
+
+pub use dim::{Atom, Bounds, Dim, Symbol, Term};
+pub use dtype::{DType, Element};
+pub use tensor::{Tensor, TensorError};
+
+use std::fmt;
+
+/// Prints a shape as `[1, batch, 768]`.
+pub struct ShapeText<'a, T>(pub &'a [T]);
+
+impl<T: fmt::Display> fmt::Display for ShapeText<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let dims: Vec<String> = self.0.iter().map(T::to_string).collect();
+        write!(f, "[{}]", dims.join(", "))
+    }
+}
