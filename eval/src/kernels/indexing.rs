@@ -1,0 +1,128 @@
+//! Layers that take or give indices.
+
+use std::cmp::Ordering;
+
+use bytemuck::Zeroable;
+use trtforge_layers::{GatherMode, ScatterMode, TopKOperation};
+use trtforge_tensor::{DType, Tensor};
+
+use super::walk::{around, by_width, for_each_index, line_starts, strides, volume};
+use super::{Inputs, movement};
+use crate::{EvalError, Result};
+
+/// A negative index counts from the end.
+fn position(index: i64, length: usize) -> Option<usize> {
+    let index = if index < 0 { index + length as i64 } else { index };
+    usize::try_from(index).ok().filter(|&index| index < length)
+}
+
+/// For each index, the element of `data` that it points to.
+fn element_positions(data: &[usize], indices: &Tensor, axis: usize) -> Vec<Option<usize>> {
+    let (values, strides) = (indices.to_i64(), strides(data));
+    let mut positions = Vec::with_capacity(values.len());
+    for_each_index(indices.shape(), |own| {
+        let others: usize = (0..own.len())
+            .filter(|&other| other != axis)
+            .map(|other| own[other] * strides[other])
+            .sum();
+        positions.push(
+            position(values[positions.len()], data[axis]).map(|at| others + at * strides[axis]),
+        );
+    });
+    positions
+}
+
+/// `data` seen as a matrix, and for each index tuple the row that it points to.
+fn tuple_rows(data: &Tensor, indices: &Tensor, batch_dims: usize) -> (Tensor, Vec<Option<usize>>) {
+    let (&width, tuples) = indices.shape().split_last().expect("the rules refuse a scalar");
+    let (indexed, row) = data.shape().split_at(batch_dims + width);
+    let (values, per_batch) = (indices.to_i64(), volume(&tuples[batch_dims..]));
+    let rows = (0..volume(tuples)).map(|tuple| {
+        let mut coordinates = values[tuple * width..][..width].iter().zip(&indexed[batch_dims..]);
+        coordinates.try_fold(tuple / per_batch, |row, (&index, &length)| {
+            Some(row * length + position(index, length)?)
+        })
+    });
+    (data.reshaped(&[volume(indexed), volume(row)]), rows.collect())
+}
+
+fn pick(data: &Tensor, positions: &[Option<usize>], shape: &[usize]) -> Tensor {
+    by_width!(data, E => {
+        let source = data.storage::<E>();
+        let picked = positions.iter().map(|at| at.map_or(E::zeroed(), |at| source[at]));
+        Tensor::from_storage(data.dtype(), shape, picked.collect())
+    })
+}
+
+pub fn gather(
+    data: &Tensor,
+    indices: &Tensor,
+    mode: GatherMode,
+    axis: usize,
+    batch_dims: usize,
+    shape: &[usize],
+) -> Tensor {
+    match mode {
+        GatherMode::Default => {
+            let positions: Vec<_> =
+                indices.to_i64().iter().map(|&index| position(index, data.shape()[axis])).collect();
+            movement::take(data, axis, &positions, shape)
+        }
+        GatherMode::Element => pick(data, &element_positions(data.shape(), indices, axis), shape),
+        GatherMode::Nd => {
+            let (matrix, rows) = tuple_rows(data, indices, batch_dims);
+            movement::take(&matrix, 0, &rows, shape)
+        }
+    }
+}
+
+pub fn scatter(inputs: &Inputs, mode: ScatterMode, axis: usize) -> Result<Tensor> {
+    let (data, indices, updates) = (&inputs[0], &inputs[1], &inputs[2]);
+    let (matrix, rows) = match mode {
+        ScatterMode::Element => {
+            (data.reshaped(&[data.len(), 1]), element_positions(data.shape(), indices, axis))
+        }
+        ScatterMode::Nd => tuple_rows(data, indices, 0),
+    };
+    let size = matrix.shape()[1] * data.dtype().bits() / 8;
+    let mut result = data.bytes().to_vec();
+    for (update, row) in rows.into_iter().enumerate() {
+        let row = row
+            .ok_or_else(|| EvalError::Undefined("an index to scatter to is out of range".into()))?;
+        result[row * size..][..size].copy_from_slice(&updates.bytes()[update * size..][..size]);
+    }
+    Ok(Tensor::from_storage(data.dtype(), data.shape(), result))
+}
+
+/// Equal values keep their order, and NaN is the largest.
+pub fn top_k(
+    x: &Tensor,
+    operation: TopKOperation,
+    axis: usize,
+    index_type: DType,
+    shape: &[usize],
+) -> Vec<Tensor> {
+    let ascending: Box<dyn Fn(usize, usize) -> Ordering> = if x.dtype().is_float() {
+        let v = x.to_f32();
+        Box::new(move |a, b| {
+            v[a].partial_cmp(&v[b]).unwrap_or_else(|| v[a].is_nan().cmp(&v[b].is_nan()))
+        })
+    } else {
+        let v = x.to_i64();
+        Box::new(move |a, b| v[a].cmp(&v[b]))
+    };
+    let (_, length, inner) = around(x.shape(), axis);
+    let (mut positions, mut indices) = (vec![None; volume(shape)], vec![0; volume(shape)]);
+    for (from, to) in line_starts(x.shape(), axis).zip(line_starts(shape, axis)) {
+        let mut order: Vec<usize> = (0..length).collect();
+        order.sort_by(|&a, &b| match operation {
+            TopKOperation::Max => ascending(from + b * inner, from + a * inner),
+            TopKOperation::Min => ascending(from + a * inner, from + b * inner),
+        });
+        for (rank, &index) in order[..shape[axis]].iter().enumerate() {
+            positions[to + rank * inner] = Some(from + index * inner);
+            indices[to + rank * inner] = index as i64;
+        }
+    }
+    vec![pick(x, &positions, shape), Tensor::from_i64(index_type, shape, indices)]
+}

@@ -1,0 +1,93 @@
+//! One kernel for each layer. The layer's rules have checked the operands and give the shape.
+
+mod convolution;
+mod elementwise;
+mod indexing;
+mod matrix;
+pub mod movement;
+mod quantize;
+mod reduce;
+mod sampling;
+mod walk;
+
+use std::ops::Index;
+
+use trtforge_layers::LayerKind;
+use trtforge_tensor::Tensor;
+
+use crate::{EvalError, Result};
+
+pub struct Inputs<'a>(pub &'a [Option<&'a Tensor>]);
+
+impl Inputs<'_> {
+    fn optional(&self, index: usize) -> Option<&Tensor> {
+        *self.0.get(index)?
+    }
+}
+
+impl Index<usize> for Inputs<'_> {
+    type Output = Tensor;
+
+    fn index(&self, index: usize) -> &Tensor {
+        self.optional(index).expect("the rules require this input")
+    }
+}
+
+pub fn compute(kind: &LayerKind, x: &Inputs, shapes: &[Vec<usize>]) -> Result<Vec<Tensor>> {
+    use LayerKind::*;
+    let shape = shapes.first().map_or(&[][..], Vec::as_slice);
+    Ok(vec![match kind {
+        Activation { function, alpha, beta } => {
+            elementwise::activation(&x[0], *function, alpha.0, beta.0)
+        }
+        Cast(to) => x[0].cast(*to),
+        Concatenation { axis } => {
+            movement::concatenate(x.0.iter().flatten().copied(), *axis, shape)
+        }
+        Constant(tensor) => tensor.clone(),
+        Convolution(layer) => convolution::convolve(layer, x, shape),
+        Cumulative { exclusive, reverse } => {
+            reduce::cumulative_sum(&x[0], x[1].to_i64()[0], *exclusive, *reverse)
+        }
+        Deconvolution(layer) => convolution::deconvolve(layer, x, shape),
+        Dequantize { axis, to } => quantize::dequantize(&x[0], &x[1], *axis, *to),
+        ElementWise(operation) => elementwise::binary(&x[0], &x[1], *operation, shape)?,
+        Fill(_) => movement::linspace(&x[1], &x[2], shape),
+        Gather { mode, axis, batch_dims } => {
+            indexing::gather(&x[0], &x[1], *mode, *axis, *batch_dims, shape)
+        }
+        GridSample { interpolation, align_corners, outside } => {
+            sampling::grid_sample(&x[0], &x[1], *interpolation, *align_corners, *outside, shape)
+        }
+        Identity => x[0].clone(),
+        MatrixMultiply(left, right) => matrix::multiply((&x[0], *left), (&x[1], *right), shape),
+        Normalization { axes, epsilon, groups } => reduce::normalize(x, axes, epsilon.0, *groups),
+        ParametricRelu => elementwise::parametric_relu(&x[0], &x[1]),
+        Pooling(layer) => convolution::pool(layer, &x[0], shape),
+        Quantize { axis, to } => quantize::quantize(&x[0], &x[1], *axis, *to),
+        Reduce { operation, axes, .. } => reduce::reduce(&x[0], *operation, axes, shape),
+        Resize(layer) => sampling::resize(layer, &x[0], shape),
+        Scatter { mode, axis } => indexing::scatter(x, *mode, *axis)?,
+        Select => movement::select(&x[0], &x[1], &x[2], shape),
+        Shape => Tensor::vector(x[0].shape().iter().map(|&length| length as i64).collect()),
+        Shuffle(layer) => movement::shuffle(layer, &x[0], shape),
+        Slice(layer) => movement::slice(layer, x, shape),
+        SoftMax { axis } => reduce::softmax(&x[0], *axis),
+        TopK { operation, axis, indices, .. } => {
+            return Ok(indexing::top_k(&x[0], *operation, *axis, *indices, shape));
+        }
+        Unary(operation) => elementwise::unary(&x[0], *operation),
+        Condition(_)
+        | ConditionalInput(_)
+        | ConditionalOutput(_)
+        | Iterator { .. }
+        | LoopOutput { .. }
+        | Recurrence(_)
+        | TripLimit(..) => {
+            return Err(EvalError::Undefined(format!(
+                "a {} layer has no value outside its network",
+                kind.name()
+            )));
+        }
+    }])
+}

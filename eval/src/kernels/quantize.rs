@@ -1,0 +1,41 @@
+//! Symmetric quantization, by tensor, by channel or by block.
+
+use trtforge_tensor::{DType, Tensor};
+
+use super::walk::{for_each_broadcast, volume};
+
+/// Combines each element with its scale.
+fn with_scales(
+    x: &Tensor,
+    scale: &Tensor,
+    axis: Option<usize>,
+    combine: impl Fn(f32, f32) -> f32,
+) -> Vec<f32> {
+    let blocks = |own: usize| match axis {
+        _ if scale.rank() == x.rank() => scale.shape()[own],
+        Some(axis) if axis == own => scale.len(),
+        _ => 1,
+    };
+    // With each axis split into blocks and their elements, the scales simply broadcast.
+    let split: Vec<usize> =
+        (0..x.rank()).flat_map(|own| [blocks(own), x.shape()[own] / blocks(own).max(1)]).collect();
+    let scale_shape: Vec<usize> = (0..x.rank()).flat_map(|own| [blocks(own), 1]).collect();
+    let (values, scales) = (x.to_f32(), scale.to_f32());
+    let mut result = Vec::with_capacity(volume(&split));
+    for_each_broadcast(&split, [&scale_shape], |[at]| {
+        result.push(combine(values[result.len()], scales[at]))
+    });
+    result
+}
+
+pub fn quantize(x: &Tensor, scale: &Tensor, axis: Option<usize>, to: DType) -> Tensor {
+    let values = with_scales(x, scale, axis, |value, scale| match to.integer_range() {
+        Some((low, high)) => (value / scale).round_ties_even().clamp(low as f32, high as f32),
+        None => value / scale,
+    });
+    Tensor::from_f32(to, x.shape(), values)
+}
+
+pub fn dequantize(x: &Tensor, scale: &Tensor, axis: Option<usize>, to: DType) -> Tensor {
+    Tensor::from_f32(to, x.shape(), with_scales(x, scale, axis, |value, scale| value * scale))
+}

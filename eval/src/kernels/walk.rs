@@ -1,0 +1,84 @@
+//! Index arithmetic that the kernels share.
+
+/// Runs `$body` with `$element` as a byte array of the tensor's element size. Byte arrays need
+/// no alignment, so mapped weights are read in place.
+macro_rules! by_width {
+    ($tensor:expr, $element:ident => $body:expr) => {
+        match $tensor.dtype().bits() {
+            8 => by_width!(@ 1, $element => $body),
+            16 => by_width!(@ 2, $element => $body),
+            32 => by_width!(@ 4, $element => $body),
+            _ => by_width!(@ 8, $element => $body),
+        }
+    };
+    (@ $bytes:literal, $element:ident => $body:expr) => {{
+        type $element = [u8; $bytes];
+        $body
+    }};
+}
+
+pub(super) use by_width;
+
+pub fn volume(shape: &[usize]) -> usize {
+    shape.iter().product()
+}
+
+/// Row-major strides.
+pub fn strides(shape: &[usize]) -> Vec<usize> {
+    (0..shape.len()).map(|axis| volume(&shape[axis + 1..])).collect()
+}
+
+/// The volume before an axis, its length, and the volume after it.
+pub fn around(shape: &[usize], axis: usize) -> (usize, usize, usize) {
+    (volume(&shape[..axis]), shape[axis], volume(&shape[axis + 1..]))
+}
+
+/// Visits every index of `shape` in row-major order.
+pub fn for_each_index(shape: &[usize], mut visit: impl FnMut(&[usize])) {
+    let mut index = vec![0; shape.len()];
+    for _ in 0..volume(shape) {
+        visit(&index);
+        for (position, &length) in index.iter_mut().zip(shape).rev() {
+            *position += 1;
+            if *position < length {
+                break;
+            }
+            *position = 0;
+        }
+    }
+}
+
+/// Visits every element of `shape` in order, with its position in each operand that broadcasts to it.
+#[inline]
+pub fn for_each_broadcast<const N: usize>(
+    shape: &[usize],
+    operands: [&[usize]; N],
+    mut visit: impl FnMut([usize; N]),
+) {
+    // Axes that every operand crosses evenly are merged, which makes the inner loop long.
+    let mut axes: Vec<(usize, [usize; N])> = Vec::new();
+    for (axis, &length) in shape.iter().enumerate().filter(|(_, length)| **length != 1) {
+        let steps = operands.map(|own| if own[axis] == 1 { 0 } else { volume(&own[axis + 1..]) });
+        match axes.last_mut() {
+            Some(outer) if outer.1 == steps.map(|step| step * length) => {
+                *outer = (outer.0 * length, steps)
+            }
+            _ => axes.push((length, steps)),
+        }
+    }
+    let (row_length, row_steps) = axes.pop().unwrap_or((1, [0; N]));
+    let outer: Vec<usize> = axes.iter().map(|axis| axis.0).collect();
+    for_each_index(&outer, |index| {
+        let start: [usize; N] =
+            std::array::from_fn(|n| index.iter().zip(&axes).map(|(at, axis)| at * axis.1[n]).sum());
+        for at in 0..row_length {
+            visit(std::array::from_fn(|n| start[n] + at * row_steps[n]));
+        }
+    });
+}
+
+/// Visits the start of each line along `axis`. Its elements are `around(..).2` apart.
+pub fn line_starts(shape: &[usize], axis: usize) -> impl Iterator<Item = usize> + use<> {
+    let (outer, length, inner) = around(shape, axis);
+    (0..outer * length.min(1)).flat_map(move |o| (0..inner).map(move |i| o * length * inner + i))
+}

@@ -1,0 +1,52 @@
+//! What each TensorRT layer computes, on the CPU.
+//!
+//! Nothing here knows an ONNX operator. Floats are computed in float32 (sums in float64) and
+//! rounded to the layer's type; integers wrap.
+
+mod kernels;
+mod machine;
+
+use trtforge_layers::{LayerKind, Operand, RuleError, TensorType, infer};
+use trtforge_tensor::{Dim, Tensor};
+
+pub use machine::{Failure, run, run_observed};
+
+#[derive(Debug, thiserror::Error)]
+pub enum EvalError {
+    #[error(transparent)]
+    Rule(#[from] RuleError),
+    /// TensorRT fails on these values, or does not define the result.
+    #[error("{0}")]
+    Undefined(String),
+    #[error("the result, {0}, does not fit in memory")]
+    TooLarge(TensorType),
+}
+
+type Result<T> = std::result::Result<T, EvalError>;
+
+/// Computes one layer. Loops and conditionals need a whole network; see [`run`].
+pub fn evaluate(kind: &LayerKind, inputs: &[Option<&Tensor>]) -> Result<Vec<Tensor>> {
+    kernels::compute(kind, &kernels::Inputs(inputs), &output_shapes(kind, inputs)?)
+}
+
+/// Applies TensorRT's rules to real operands.
+fn output_shapes(kind: &LayerKind, inputs: &[Option<&Tensor>]) -> Result<Vec<Vec<usize>>> {
+    let operand = |index: usize, tensor: &Tensor| Operand {
+        ty: TensorType::of(tensor),
+        elements: (kind.is_shape_input(index) && tensor.dtype().is_integer())
+            .then(|| tensor.to_i64().iter().map(|&value| Dim::from(value)).collect()),
+    };
+    let operands: Vec<_> =
+        inputs.iter().enumerate().map(|(index, &t)| Some(operand(index, t?))).collect();
+    let fitting_shape = |ty: TensorType| {
+        let shape = ty.fixed_shape().filter(|shape| {
+            // A trial reservation turns an impossible size into an error instead of an abort.
+            let size = Tensor::size_in_bytes(ty.dtype, shape);
+            size.is_ok_and(|size| {
+                size < 1 << 30 || Vec::<u8>::new().try_reserve_exact(size).is_ok()
+            })
+        });
+        shape.ok_or(EvalError::TooLarge(ty))
+    };
+    infer(kind, &operands)?.into_iter().map(fitting_shape).collect()
+}

@@ -1,0 +1,21 @@
+//! The layer network: plain data with one variant for each TensorRT layer.
+//!
+//! TensorRT and the CPU evaluator consume the same [`Network`]. [`infer`] holds TensorRT's type
+//! and shape rules, for symbolic shapes while converting and for real ones while evaluating.
+
+mod kind;
+mod modes;
+mod network;
+mod print;
+mod rules;
+
+pub use kind::{
+    Convolution, LayerKind, Padding, Pooling, Region, Reshape, Resize, ResizeTarget, Shuffle,
+    Slice, Window,
+};
+pub use modes::*;
+pub use network::{Layer, Network, Port, TensorId, TensorType};
+pub use rules::{MAX_RANK, MAX_TOP_K, Operand, RuleError, infer};
+
+/// A layer's float parameter, comparable and hashable so that equal layers can be shared.
+pub type Real = ordered_float::OrderedFloat<f32>;

@@ -1,0 +1,66 @@
+//! TensorRT's enumerations, under its names and with its numbers.
+
+use strum::{FromRepr, VariantArray};
+
+macro_rules! enumerations {
+    ($($(#[$doc:meta])* $name:ident { $($variant:ident),* $(,)? })*) => {$(
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, FromRepr, VariantArray)]
+        #[repr(i32)]
+        pub enum $name { $($variant),* }
+    )*};
+}
+
+enumerations! {
+    ActivationType {
+        Relu, Sigmoid, Tanh, LeakyRelu, Elu, Selu, Softsign, Softplus, Clip, HardSigmoid,
+        ScaledTanh, ThresholdedRelu, GeluErf, GeluTanh,
+    }
+    ElementWiseOperation {
+        Sum, Prod, Max, Min, Sub, Div, Pow, FloorDiv, And, Or, Xor, Equal, Greater, Less,
+    }
+    UnaryOperation {
+        Exp, Log, Sqrt, Recip, Abs, Neg, Sin, Cos, Tan, Sinh, Cosh, Asin, Acos, Atan, Asinh, Acosh,
+        Atanh, Ceil, Floor, Erf, Not, Sign, Round, IsInf, IsNan,
+    }
+    ReduceOperation { Sum, Prod, Max, Min, Avg }
+    PoolingType { Max, Average }
+    PaddingMode { ExplicitRoundDown, ExplicitRoundUp, SameUpper, SameLower }
+    /// Like ONNX's Gather, GatherElements and GatherND.
+    GatherMode { Default, Element, Nd }
+    ScatterMode { Element, Nd }
+    /// What lies outside a tensor's bounds.
+    SampleMode { StrictBounds, Wrap, Clamp, Fill, Reflect }
+    TopKOperation { Max, Min }
+    /// How a matrix product reads an operand.
+    MatrixOperation { None, Transpose, Vector }
+    InterpolationMode { Nearest, Linear, Cubic }
+    ResizeCoordinateTransformation { AlignCorners, Asymmetric, HalfPixel }
+    /// Where an axis that is resized to length 1 samples: by the formula, or at index 0.
+    ResizeSelector { Formula, Upper }
+    ResizeRoundMode { HalfUp, HalfDown, Floor, Ceil }
+    TripLimit { Count, While }
+    LoopOutput { LastValue, Concatenate, Reverse }
+}
+
+impl ActivationType {
+    /// How many of alpha and beta it uses.
+    pub fn parameter_count(self) -> usize {
+        use ActivationType::*;
+        match self {
+            Relu | Sigmoid | Tanh | Softsign | GeluErf | GeluTanh => 0,
+            LeakyRelu | Elu | ThresholdedRelu => 1,
+            Selu | Softplus | Clip | HardSigmoid | ScaledTanh => 2,
+        }
+    }
+}
+
+impl ElementWiseOperation {
+    pub fn is_comparison(self) -> bool {
+        matches!(self, Self::Equal | Self::Greater | Self::Less)
+    }
+
+    pub fn is_logical(self) -> bool {
+        matches!(self, Self::And | Self::Or | Self::Xor)
+    }
+}

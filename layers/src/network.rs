@@ -1,0 +1,123 @@
+use std::collections::HashMap;
+use std::ops::Index;
+use std::sync::Arc;
+
+use trtforge_tensor::{DType, Dim, Tensor};
+
+use crate::{LayerKind, Region};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct TensorId(u32);
+
+impl TensorId {
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TensorType {
+    pub dtype: DType,
+    pub shape: Vec<Dim>,
+}
+
+impl TensorType {
+    pub fn of(tensor: &Tensor) -> Self {
+        Self {
+            dtype: tensor.dtype(),
+            shape: tensor.shape().iter().map(|&length| length.into()).collect(),
+        }
+    }
+
+    /// The shape in numbers, if every length is known.
+    pub fn fixed_shape(&self) -> Option<Vec<usize>> {
+        self.shape.iter().map(|dim| usize::try_from(dim.fixed()?).ok()).collect()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Layer {
+    pub kind: LayerKind,
+    /// By TensorRT's input index, with `None` where an optional input is left out.
+    pub inputs: Vec<Option<TensorId>>,
+    pub outputs: Vec<TensorId>,
+    /// The name of the model's node that this layer was made for.
+    pub source: Arc<str>,
+}
+
+/// An input or output of a network.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Port {
+    pub name: String,
+    pub tensor: TensorId,
+}
+
+/// Layers come after those that they read, apart from a recurrence's next value.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Network {
+    pub tensors: Vec<TensorType>,
+    pub layers: Vec<Layer>,
+    pub inputs: Vec<Port>,
+    pub outputs: Vec<Port>,
+}
+
+impl Network {
+    pub fn add_tensor(&mut self, ty: TensorType) -> TensorId {
+        self.tensors.push(ty);
+        TensorId(u32::try_from(self.tensors.len() - 1).expect("memory runs out before ids do"))
+    }
+
+    /// For each tensor, the index of the layer that computes it.
+    pub fn producers(&self) -> Vec<Option<usize>> {
+        let mut producers = vec![None; self.tensors.len()];
+        for (index, layer) in self.layers.iter().enumerate() {
+            layer.outputs.iter().for_each(|output| producers[output.index()] = Some(index));
+        }
+        producers
+    }
+
+    /// For each region, the indices of its boundary layers.
+    pub fn boundaries(&self) -> HashMap<Region, Vec<usize>> {
+        let mut boundaries: HashMap<_, Vec<_>> = HashMap::new();
+        for (index, layer) in self.layers.iter().enumerate() {
+            if let Some(region) = layer.kind.region() {
+                boundaries.entry(region).or_default().push(index);
+            }
+        }
+        boundaries
+    }
+
+    /// Removes the layers that no output needs. Tensors keep their ids.
+    pub fn remove_dead_layers(&mut self) {
+        let (producers, mut boundaries) = (self.producers(), self.boundaries());
+        let mut live = vec![false; self.layers.len()];
+        let mut pending: Vec<_> =
+            self.outputs.iter().filter_map(|port| producers[port.tensor.index()]).collect();
+        while let Some(index) = pending.pop() {
+            if std::mem::replace(&mut live[index], true) {
+                continue;
+            }
+            let layer = &self.layers[index];
+            pending
+                .extend(layer.inputs.iter().flatten().filter_map(|input| producers[input.index()]));
+            // Conditions and trip limits have no output, and live as long as their region does.
+            let siblings = layer.kind.region().and_then(|region| boundaries.remove(&region));
+            pending.extend(
+                siblings
+                    .into_iter()
+                    .flatten()
+                    .filter(|&other| self.layers[other].outputs.is_empty()),
+            );
+        }
+        let mut live = live.into_iter();
+        self.layers.retain(|_| live.next() == Some(true));
+    }
+}
+
+impl Index<TensorId> for Network {
+    type Output = TensorType;
+
+    fn index(&self, id: TensorId) -> &TensorType {
+        &self.tensors[id.index()]
+    }
+}
