@@ -118,6 +118,17 @@ impl Dim {
         }
     }
 
+    /// Every symbol in the expression, with repeats.
+    pub fn symbols(&self) -> Vec<Symbol> {
+        let of_atom = |atom| match atom {
+            Atom::Symbol(symbol) => vec![symbol],
+            Atom::FloorDiv(a, b) | Atom::Min(a, b) | Atom::Max(a, b) => {
+                [a.symbols(), b.symbols()].concat()
+            }
+        };
+        self.terms().into_iter().flat_map(|term| term.factors).flat_map(of_atom).collect()
+    }
+
     /// Whether `self <= other` for every value of the symbols. False means "not proven".
     pub fn is_at_most(&self, other: impl Into<Dim>) -> bool {
         let other = other.into();

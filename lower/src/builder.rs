@@ -1,0 +1,200 @@
+use std::cell::{Cell, RefCell};
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+use trtforge_layers::{LayerKind, MAX_RANK, Network, Operand, Port, TensorId, TensorType, infer};
+use trtforge_tensor::{DType, Dim, Tensor};
+
+use crate::emit::Emitter;
+use crate::ops::View;
+use crate::value::Content;
+use crate::{Result, Value, decline, invalid, symbolic};
+
+/// Folding may always make a constant this large. Beyond it, only one that its inputs justify,
+/// since the engine stores constants and can compute a broadcast for nothing.
+const FOLDED_BYTES: usize = 256 << 10;
+
+/// The lossy steps that the user has asked for.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Options {
+    /// Computes float64 tensors in float32.
+    pub narrow_float64: bool,
+}
+
+/// Builds a [`Network`]. Its methods take `&self`, so that calls can be nested.
+#[derive(Default)]
+pub struct Builder {
+    pub(crate) options: Options,
+    pub(crate) emitter: RefCell<Emitter>,
+    pub(crate) views: RefCell<FxHashMap<TensorId, View>>,
+    pub(crate) regions: Cell<u32>,
+}
+
+impl Builder {
+    pub fn new(options: Options) -> Self {
+        Self { options, ..Self::default() }
+    }
+
+    /// Names the node that the next layers belong to, and gives back the name before.
+    pub fn set_source(&self, node: Arc<str>) -> Arc<str> {
+        std::mem::replace(&mut self.emitter.borrow_mut().source, node)
+    }
+
+    /// Adds an input of the network. Each length is a number or a symbol.
+    pub fn input(&self, name: &str, dtype: DType, shape: Vec<Dim>) -> Result<Value> {
+        if shape.len() > MAX_RANK {
+            decline!("it has {} axes, and TensorRT allows {MAX_RANK}", shape.len());
+        }
+        let ty = TensorType { dtype: self.port_type(dtype)?, shape };
+        let mut emitter = self.emitter.borrow_mut();
+        let tensor = emitter.add_tensor(ty, false);
+        emitter.network.inputs.push(Port { name: name.to_owned(), tensor });
+        Ok(emitter.value(tensor).relabelled(dtype))
+    }
+
+    /// A value that nothing computes. It lets the nodes after a refused one be checked.
+    pub fn placeholder(&self, dtype: DType, shape: Vec<Dim>) -> Result<Value> {
+        let ty = TensorType { dtype: self.port_type(dtype)?, shape };
+        let mut emitter = self.emitter.borrow_mut();
+        let tensor = emitter.add_tensor(ty, false);
+        Ok(emitter.value(tensor).relabelled(dtype))
+    }
+
+    /// Adds an output of the network.
+    pub fn output(&self, name: &str, value: &Value) -> Result<()> {
+        let (carried, port_type) = (self.carried(value)?, self.port_type(value.dtype)?);
+        let mut emitter = self.emitter.borrow_mut();
+        let tensor = emitter.tensor(&carried)?;
+        let mut tensor = emitter.cast(tensor, port_type)?;
+        // TensorRT wants a tensor and a name of its own for each input and output.
+        let ports = || emitter.network.inputs.iter().chain(&emitter.network.outputs);
+        let mut name = name.to_owned();
+        while ports().any(|port| port.name == name) {
+            name += ".output";
+        }
+        if ports().any(|port| port.tensor == tensor) {
+            let ty = emitter.network[tensor].clone();
+            tensor = emitter.append(LayerKind::Identity, vec![Some(tensor)], vec![ty])[0];
+        }
+        emitter.network.outputs.push(Port { name, tensor });
+        Ok(())
+    }
+
+    /// The network, without the layers that no output needs.
+    pub fn finish(self) -> Network {
+        let mut network = self.emitter.into_inner().network;
+        network.remove_dead_layers();
+        network
+    }
+
+    /// Applies a TensorRT layer that has one output. The other methods are all built on this.
+    pub fn layer(&self, kind: LayerKind, inputs: &[&Value]) -> Result<Value> {
+        let inputs: Vec<_> = inputs.iter().copied().map(Some).collect();
+        Ok(self.layer_outputs(kind, &inputs)?.swap_remove(0))
+    }
+
+    /// Applies any TensorRT layer, with `None` for each optional input that is left out.
+    pub fn layer_outputs(&self, kind: LayerKind, inputs: &[Option<&Value>]) -> Result<Vec<Value>> {
+        self.in_carrier_types(kind, inputs)
+    }
+
+    /// Folds or emits a layer whose inputs have TensorRT's own types.
+    pub(crate) fn apply(&self, kind: LayerKind, inputs: &[Option<&Value>]) -> Result<Vec<Value>> {
+        let mut operands = Vec::with_capacity(inputs.len());
+        for (index, input) in inputs.iter().enumerate() {
+            let elements = input
+                .filter(|_| kind.is_shape_input(index))
+                .map(|value| self.elements(value))
+                .transpose()?;
+            operands.push(input.map(|value| Operand { ty: value.ty(), elements }));
+        }
+        let types = infer(&kind, &operands)?;
+        if kind.region().is_none()
+            && let Some(folded) = fold(&kind, inputs, &types)?
+        {
+            return Ok(folded);
+        }
+        let mut emitter = self.emitter.borrow_mut();
+        let ids = inputs
+            .iter()
+            .map(|input| input.map(|value| emitter.tensor(value)).transpose())
+            .collect::<Result<_>>()?;
+        let outputs = emitter.share(kind, ids, types);
+        Ok(outputs.into_iter().map(|id| emitter.value(id)).collect())
+    }
+
+    /// The elements of a small integer tensor that decides a shape.
+    pub fn elements(&self, value: &Value) -> Result<Vec<Dim>> {
+        if !value.dtype.is_integer() {
+            invalid!("a shape, index or count is {value}, not integers");
+        }
+        let elements = match &value.content {
+            Content::Constant(tensor) => {
+                Some(tensor.to_i64().iter().map(|&number| number.into()).collect())
+            }
+            Content::Symbolic(elements) => Some(elements.to_vec()),
+            Content::Computed(id) => self.emitter.borrow_mut().element_symbols(*id),
+        };
+        match elements {
+            Some(elements) => Ok(elements),
+            None => decline!(
+                "the result's shape depends on the data in a tensor ({value}), and an engine's shapes must follow \
+                 from its inputs' shapes; make that tensor a constant or compute it from shapes"
+            ),
+        }
+    }
+
+    /// The one element of an integer tensor that decides a shape.
+    pub fn element(&self, value: &Value) -> Result<Dim> {
+        match self.elements(value)?.as_slice() {
+            [only] => Ok(only.clone()),
+            _ => invalid!("a count or index is {value}, not one number"),
+        }
+    }
+
+    /// The layer that computes a value, and its inputs, for converters that recognise patterns.
+    pub fn producer(&self, value: &Value) -> Option<(LayerKind, Vec<Value>)> {
+        let Content::Computed(id) = value.content else { return None };
+        let emitter = self.emitter.borrow();
+        let layer = &emitter.network.layers[emitter.producer(id)?];
+        let input = |&id: &TensorId| match emitter
+            .producer(id)
+            .map(|index| &emitter.network.layers[index].kind)
+        {
+            Some(LayerKind::Constant(tensor)) => tensor.clone().into(),
+            _ => emitter.value(id),
+        };
+        Some((layer.kind.clone(), layer.inputs.iter().flatten().map(input).collect()))
+    }
+}
+
+/// The layer's outputs, if they need no layer.
+fn fold(
+    kind: &LayerKind,
+    inputs: &[Option<&Value>],
+    types: &[TensorType],
+) -> Result<Option<Vec<Value>>> {
+    let Some(shape) = types[0].fixed_shape() else { return Ok(None) };
+    let Ok(size) = Tensor::size_in_bytes(types[0].dtype, &shape) else {
+        invalid!("the result, {}, is too large", types[0])
+    };
+    if size == 0 {
+        return Ok(Some(
+            types
+                .iter()
+                .map(|ty| Tensor::from_storage::<u8>(ty.dtype, &shape, Vec::new()).into())
+                .collect(),
+        ));
+    }
+    let constants: Vec<_> = inputs.iter().map(|input| input.and_then(Value::constant)).collect();
+    if constants.iter().flatten().count() < inputs.iter().flatten().count() {
+        return Ok(symbolic::fold(kind, inputs, types[0].dtype, &shape)?.map(|value| vec![value]));
+    }
+    let given: usize = constants.iter().flatten().map(|tensor| tensor.bytes().len()).sum();
+    // Quantized weights are to stay compressed, and tell TensorRT to compute in their type.
+    let keeps_quantization = matches!(kind, LayerKind::Dequantize { .. });
+    if keeps_quantization || size > FOLDED_BYTES.max(given.saturating_mul(2)) {
+        return Ok(None);
+    }
+    Ok(Some(trtforge_eval::evaluate(kind, &constants)?.into_iter().map(Value::from).collect()))
+}

@@ -1,0 +1,197 @@
+//! Types that TensorRT lacks travel in a wider one, their carrier, with the same values.
+//!
+//! Arithmetic on a narrow integer is followed by its wrap-around, so results are exact. `uint64`
+//! travels as the `int64` with the same bits.
+
+use trtforge_layers::{ElementWiseOperation, LayerKind, ReduceOperation, UnaryOperation};
+use trtforge_tensor::{DType, Tensor};
+
+use crate::value::Content;
+use crate::{Builder, Result, Value, decline};
+
+const TWO_TO_THE_64: f64 = 18_446_744_073_709_551_616.0;
+
+/// How a layer treats the type of its data.
+#[derive(Clone, Copy, PartialEq)]
+enum Effect {
+    /// Each output element is an input element.
+    Moves,
+    /// The same, chosen by comparing them.
+    Orders,
+    /// The result can leave a narrow type's range.
+    Computes,
+    Divides,
+}
+
+/// The layer's effect, and which of its inputs are data of the type that its first output has.
+fn data_of(kind: &LayerKind) -> (Effect, fn(usize) -> bool) {
+    use ElementWiseOperation as Binary;
+    use LayerKind::*;
+    match kind {
+        ElementWise(Binary::Max | Binary::Min | Binary::Less | Binary::Greater) => {
+            (Effect::Orders, |_| true)
+        }
+        ElementWise(Binary::Div | Binary::FloorDiv) => (Effect::Divides, |_| true),
+        ElementWise(_) | Unary(_) => (Effect::Computes, |_| true),
+        Reduce { operation: ReduceOperation::Max | ReduceOperation::Min, .. } | TopK { .. } => {
+            (Effect::Orders, |i| i == 0)
+        }
+        Reduce { operation: ReduceOperation::Avg, .. } => (Effect::Divides, |i| i == 0),
+        Reduce { .. } | Cumulative { .. } => (Effect::Computes, |i| i == 0),
+        Select | Fill(_) => (Effect::Moves, |i| i > 0),
+        Concatenation { .. } | ConditionalOutput(_) | Recurrence(_) => (Effect::Moves, |_| true),
+        Scatter { .. } => (Effect::Moves, |i| i != 1),
+        Cast(_) | Shape | Quantize { .. } | Dequantize { .. } => (Effect::Moves, |_| false),
+        _ => (Effect::Moves, |i| i == 0),
+    }
+}
+
+impl Builder {
+    /// The type that layers compute `dtype` in.
+    pub fn carrier(&self, dtype: DType) -> Result<DType> {
+        use DType::*;
+        Ok(match dtype {
+            Bool | Int32 | Int64 | Float16 | BFloat16 | Float32 => dtype,
+            UInt32 | UInt64 => Int64,
+            Float64 if !self.options.narrow_float64 => {
+                decline!(
+                    "TensorRT has no float64; pass --narrow-float64 to compute in float32 instead"
+                )
+            }
+            _ if dtype.is_integer() => Int32,
+            _ if dtype.is_float() => Float32,
+            _ => decline!("TensorRT has no {dtype} tensors"),
+        })
+    }
+
+    /// The type that an engine's input or output has for `dtype`.
+    pub(crate) fn port_type(&self, dtype: DType) -> Result<DType> {
+        if matches!(dtype, DType::Int8 | DType::UInt8) { Ok(dtype) } else { self.carrier(dtype) }
+    }
+
+    /// The value in its carrier type.
+    pub fn carried(&self, value: &Value) -> Result<Value> {
+        let carrier = self.carrier(value.dtype)?;
+        let Content::Computed(id) = value.content else { return Ok(value.relabelled(carrier)) };
+        let id = self.emitter.borrow_mut().cast(id, carrier)?;
+        Ok(Value { dtype: carrier, shape: value.shape.clone(), content: Content::Computed(id) })
+    }
+
+    /// Applies a layer to carriers, and gives its result the model's type again.
+    pub(crate) fn in_carrier_types(
+        &self,
+        kind: LayerKind,
+        inputs: &[Option<&Value>],
+    ) -> Result<Vec<Value>> {
+        let (effect, is_data) = data_of(&kind);
+        let mut data =
+            inputs.iter().enumerate().filter_map(|(index, input)| input.filter(|_| is_data(index)));
+        let dtype = data.next().map(Value::dtype);
+        if let Some(other) = data.find(|other| Some(other.dtype) != dtype) {
+            crate::invalid!(
+                "the operands have different types, {} and {}",
+                dtype.unwrap_or(other.dtype),
+                other.dtype
+            );
+        }
+        // Adding 2^63 gives unsigned numbers the order that signed comparisons see, and undoes itself.
+        let reorders = dtype == Some(DType::UInt64) && effect == Effect::Orders;
+        let is_signed_only = effect == Effect::Divides
+            || matches!(kind, LayerKind::Unary(UnaryOperation::Abs | UnaryOperation::Sign));
+        if dtype == Some(DType::UInt64) && is_signed_only {
+            decline!(
+                "TensorRT's {} layer would take uint64 values from 2^63 as negative",
+                kind.name()
+            );
+        }
+        let mut carried = Vec::with_capacity(inputs.len());
+        for (index, input) in inputs.iter().enumerate() {
+            carried.push(match input {
+                Some(quantized) if index == 0 && matches!(kind, LayerKind::Dequantize { .. }) => {
+                    Some((*quantized).clone())
+                }
+                Some(value) if reorders && is_data(index) => {
+                    Some(self.add(self.carried(value)?, i64::MIN)?)
+                }
+                Some(value) => Some(self.carried(value)?),
+                None => None,
+            });
+        }
+        let mut outputs =
+            self.apply(kind, &carried.iter().map(Option::as_ref).collect::<Vec<_>>())?;
+        if let (Some(dtype), Some(result)) = (dtype, outputs.first_mut())
+            && result.dtype != dtype
+            && result.dtype != DType::Bool
+        {
+            *result = match effect {
+                Effect::Orders if reorders => self.add(&*result, i64::MIN)?.relabelled(dtype),
+                Effect::Moves | Effect::Orders => result.relabelled(dtype),
+                Effect::Computes | Effect::Divides => self.narrowed(result, dtype)?,
+            };
+        }
+        Ok(outputs)
+    }
+
+    /// Converts as C does; see [`Tensor::cast`].
+    pub fn cast(&self, x: &Value, to: DType) -> Result<Value> {
+        if x.dtype == to {
+            return Ok(x.clone());
+        }
+        if x.dtype.is_real() && to.is_real() && x.constant().is_some() {
+            return Ok(x.relabelled(to));
+        }
+        let (wide, carrier) = (self.carried(x)?, self.carrier(to)?);
+        let native = |x: &Value, to: DType| match x.dtype == to {
+            true => Ok(x.clone()),
+            false => self.layer(LayerKind::Cast(to), &[x]),
+        };
+        let converted = match (x.dtype, to) {
+            (DType::UInt64, _) if to.is_float() => {
+                let signed = native(&wide, DType::Float32)?;
+                native(
+                    &self.select(
+                        &self.less(&wide, 0)?,
+                        self.add(&signed, TWO_TO_THE_64)?,
+                        &signed,
+                    )?,
+                    carrier,
+                )?
+            }
+            (_, DType::UInt64) if x.dtype.is_float() => {
+                let x = native(&wide, DType::Float32)?;
+                native(
+                    &self.select(
+                        &self.less(&x, TWO_TO_THE_64 / 2.0)?,
+                        &x,
+                        self.sub(&x, TWO_TO_THE_64)?,
+                    )?,
+                    carrier,
+                )?
+            }
+            _ => native(&wide, carrier)?,
+        };
+        let source_range =
+            if x.dtype == DType::Bool { Some((0, 1)) } else { x.dtype.integer_range() };
+        let fits = source_range
+            .zip(to.integer_range())
+            .is_some_and(|(from, to)| to.0 <= from.0 && from.1 <= to.1);
+        if fits { Ok(converted.relabelled(to)) } else { self.narrowed(&converted, to) }
+    }
+
+    /// Gives a carrier the type `dtype`, which the caller knows that all its values fit.
+    pub fn reinterpret(&self, x: &Value, dtype: DType) -> Result<Value> {
+        Ok(self.cast(x, self.carrier(dtype)?)?.relabelled(dtype))
+    }
+
+    /// Brings the values of a carrier into the range of `dtype`.
+    fn narrowed(&self, wide: &Value, dtype: DType) -> Result<Value> {
+        if wide.constant().is_some() || dtype.bits() >= wide.dtype.bits() {
+            return Ok(wide.relabelled(dtype));
+        }
+        let Some((low, high)) = dtype.integer_range() else {
+            decline!("rounding computed values to {dtype} is not supported")
+        };
+        let period = Value::from(Tensor::from_i64(wide.dtype, &[], vec![high - low + 1]));
+        Ok(self.add(self.modulo(&self.sub(wide, low)?, &period)?, low)?.relabelled(dtype))
+    }
+}

@@ -1,0 +1,255 @@
+//! The growing network: appends layers, shares equal ones, and turns dimensions into layers.
+//!
+//! Nothing is ever taken back. Layers have no side effects, so what a declined attempt added is
+//! dead code, and goes with the rest of it at the end.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+use trtforge_layers::{
+    ElementWiseOperation, GatherMode, Layer, LayerKind, Network, Operand, Reshape, Shuffle,
+    TensorId, TensorType, infer,
+};
+use trtforge_tensor::{Atom, Bounds, DType, Dim, Symbol, Tensor};
+
+use crate::value::{Content, MAX_SHAPE_ELEMENTS};
+use crate::{Error, Result, Value};
+
+/// A length more complex than this becomes a symbol of its own, so that expressions stay small.
+pub(crate) const MAX_COMPLEXITY: usize = 48;
+
+/// Where the engine can read a symbol's value.
+#[derive(Clone, Copy)]
+enum Origin {
+    Length(TensorId, usize),
+    Element(TensorId, usize),
+}
+
+#[derive(Default)]
+pub(crate) struct Emitter {
+    pub network: Network,
+    /// The node that is being converted.
+    pub source: Arc<str>,
+    shared: FxHashMap<(LayerKind, Vec<Option<TensorId>>), usize>,
+    producers: FxHashMap<TensorId, usize>,
+    /// For each tensor, whether it follows from shapes and constants alone.
+    from_shapes: Vec<bool>,
+    origins: FxHashMap<Symbol, Origin>,
+    elements: FxHashMap<TensorId, Vec<Dim>>,
+    computed_dims: FxHashMap<Dim, TensorId>,
+}
+
+impl Emitter {
+    pub fn add_tensor(&mut self, mut ty: TensorType, from_shapes: bool) -> TensorId {
+        for dim in &mut ty.shape {
+            if dim.complexity() > MAX_COMPLEXITY {
+                *dim = Dim::symbol(None, dim.bounds());
+            }
+        }
+        let id = self.network.add_tensor(ty);
+        self.from_shapes.push(from_shapes);
+        for (axis, dim) in self.network[id].shape.iter().enumerate() {
+            if let Some(symbol) =
+                dim.as_symbol().filter(|symbol| !self.origins.contains_key(symbol))
+            {
+                self.origins.insert(symbol.clone(), Origin::Length(id, axis));
+            }
+        }
+        id
+    }
+
+    pub fn value(&self, id: TensorId) -> Value {
+        let ty = &self.network[id];
+        Value { dtype: ty.dtype, shape: ty.shape.as_slice().into(), content: Content::Computed(id) }
+    }
+
+    pub fn producer(&self, id: TensorId) -> Option<usize> {
+        self.producers.get(&id).copied()
+    }
+
+    /// Whether the engine can read all of this length's symbols before layer `index`.
+    pub fn is_known_before(&self, dim: &Dim, index: usize) -> bool {
+        dim.symbols().iter().all(|symbol| match self.origins.get(symbol) {
+            Some(Origin::Length(id, _) | Origin::Element(id, _)) => {
+                self.producer(*id).is_none_or(|layer| layer < index)
+            }
+            None => false,
+        })
+    }
+
+    /// Appends a layer whose output types are known, even if there is an equal one.
+    pub fn append(
+        &mut self,
+        kind: LayerKind,
+        inputs: Vec<Option<TensorId>>,
+        types: Vec<TensorType>,
+    ) -> Vec<TensorId> {
+        let from_shapes = kind == LayerKind::Shape
+            || (kind.region().is_none()
+                && inputs.iter().flatten().all(|id| self.from_shapes[id.index()]));
+        let outputs: Vec<_> =
+            types.into_iter().map(|ty| self.add_tensor(ty, from_shapes)).collect();
+        self.producers.extend(outputs.iter().map(|&id| (id, self.network.layers.len())));
+        self.network.layers.push(Layer {
+            kind,
+            inputs,
+            outputs: outputs.clone(),
+            source: self.source.clone(),
+        });
+        outputs
+    }
+
+    /// Appends a layer, or finds an equal one. A boundary layer is never shared, since it also
+    /// marks the branch or loop that its readers belong to.
+    pub fn share(
+        &mut self,
+        kind: LayerKind,
+        inputs: Vec<Option<TensorId>>,
+        types: Vec<TensorType>,
+    ) -> Vec<TensorId> {
+        if kind.region().is_none() {
+            let next = self.network.layers.len();
+            let index = *self.shared.entry((kind.clone(), inputs.clone())).or_insert(next);
+            if index != next {
+                return self.network.layers[index].outputs.clone();
+            }
+        }
+        self.append(kind, inputs, types)
+    }
+
+    /// Adds a layer with one output and no shape input, exactly as given.
+    pub fn emit(&mut self, kind: LayerKind, inputs: &[TensorId]) -> Result<TensorId> {
+        let operand =
+            |&id: &TensorId| Some(Operand { ty: self.network[id].clone(), elements: None });
+        let types = infer(&kind, &inputs.iter().map(operand).collect::<Vec<_>>())?;
+        Ok(self.share(kind, inputs.iter().copied().map(Some).collect(), types)[0])
+    }
+
+    /// The tensor that holds a value.
+    pub fn tensor(&mut self, value: &Value) -> Result<TensorId> {
+        match &value.content {
+            Content::Computed(id) => Ok(*id),
+            Content::Constant(tensor) => self.emit(LayerKind::Constant(tensor.clone()), &[]),
+            Content::Symbolic(elements) => {
+                let vector = self.vector(elements)?;
+                let shaped =
+                    self.reshape(vector, Dim::all_fixed(&value.shape).unwrap_or_default())?;
+                self.cast(shaped, value.dtype)
+            }
+        }
+    }
+
+    pub fn cast(&mut self, id: TensorId, to: DType) -> Result<TensorId> {
+        if self.network[id].dtype == to { Ok(id) } else { self.emit(LayerKind::Cast(to), &[id]) }
+    }
+
+    /// A symbol for each element of a small integer tensor that follows from shapes alone.
+    pub fn element_symbols(&mut self, id: TensorId) -> Option<Vec<Dim>> {
+        let count: usize = self.network[id].fixed_shape()?.iter().product();
+        if !self.from_shapes[id.index()] || count > MAX_SHAPE_ELEMENTS {
+            return None;
+        }
+        let symbols = self
+            .elements
+            .entry(id)
+            .or_insert_with(|| (0..count).map(|_| Dim::symbol(None, Bounds::ANY)).collect());
+        for (index, symbol) in symbols.iter().filter_map(Dim::as_symbol).enumerate() {
+            self.origins.insert(symbol.clone(), Origin::Element(id, index));
+        }
+        Some(symbols.clone())
+    }
+
+    fn reshape(&mut self, id: TensorId, shape: Vec<i64>) -> Result<TensorId> {
+        if Dim::all_fixed(&self.network[id].shape).as_ref() == Some(&shape) {
+            return Ok(id);
+        }
+        self.emit(
+            LayerKind::Shuffle(Shuffle { reshape: Reshape::To(shape), ..Shuffle::default() }),
+            &[id],
+        )
+    }
+
+    fn numbers(&mut self, numbers: Vec<i64>) -> Result<TensorId> {
+        self.emit(LayerKind::Constant(Tensor::vector(numbers)), &[])
+    }
+
+    fn vector(&mut self, dims: &[Dim]) -> Result<TensorId> {
+        let whole_shape = dims.iter().find_map(|dim| match self.origins.get(dim.as_symbol()?)? {
+            Origin::Length(id, _) if self.network[*id].shape == dims => Some(*id),
+            _ => None,
+        });
+        if let Some(id) = whole_shape {
+            return self.emit(LayerKind::Shape, &[id]);
+        }
+        let mut parts = Vec::new();
+        for run in dims.chunk_by(|a, b| a.fixed().is_some() && b.fixed().is_some()) {
+            parts.push(match Dim::all_fixed(run) {
+                Some(numbers) => self.numbers(numbers)?,
+                None => self.dim(&run[0])?,
+            });
+        }
+        match parts[..] {
+            [only] => Ok(only),
+            _ => self.emit(LayerKind::Concatenation { axis: 0 }, &parts),
+        }
+    }
+
+    /// An int64 vector of one element.
+    fn dim(&mut self, dim: &Dim) -> Result<TensorId> {
+        if let Some(&id) = self.computed_dims.get(dim) {
+            return Ok(id);
+        }
+        let mut summands = Vec::new();
+        for term in dim.terms() {
+            let mut factors =
+                term.factors.iter().map(|atom| self.atom(atom)).collect::<Result<Vec<_>>>()?;
+            if term.coefficient != 1 || factors.is_empty() {
+                factors.push(self.numbers(vec![term.coefficient])?);
+            }
+            summands.push(self.combine(ElementWiseOperation::Prod, &factors)?);
+        }
+        let id = self.combine(ElementWiseOperation::Sum, &summands)?;
+        self.computed_dims.insert(dim.clone(), id);
+        Ok(id)
+    }
+
+    fn combine(
+        &mut self,
+        operation: ElementWiseOperation,
+        operands: &[TensorId],
+    ) -> Result<TensorId> {
+        let Some((&first, rest)) = operands.split_first() else { return self.numbers(vec![0]) };
+        rest.iter().try_fold(first, |total, &next| {
+            self.emit(LayerKind::ElementWise(operation), &[total, next])
+        })
+    }
+
+    fn atom(&mut self, atom: &Atom) -> Result<TensorId> {
+        let (operation, a, b) = match atom {
+            Atom::Symbol(symbol) => return self.symbol(symbol),
+            Atom::FloorDiv(a, b) => (ElementWiseOperation::FloorDiv, a, b),
+            Atom::Min(a, b) => (ElementWiseOperation::Min, a, b),
+            Atom::Max(a, b) => (ElementWiseOperation::Max, a, b),
+        };
+        let operands = [self.dim(a)?, self.dim(b)?];
+        self.combine(operation, &operands)
+    }
+
+    fn symbol(&mut self, symbol: &Symbol) -> Result<TensorId> {
+        let (vector, index) = match self.origins.get(symbol).copied() {
+            Some(Origin::Length(id, axis)) => (self.emit(LayerKind::Shape, &[id])?, axis),
+            Some(Origin::Element(id, index)) => {
+                let flat = self.reshape(id, vec![self.elements[&id].len() as i64])?;
+                (self.cast(flat, DType::Int64)?, index)
+            }
+            None => {
+                return Err(Error::Internal(format!("no tensor holds the value of {symbol:?}")));
+            }
+        };
+        let index = self.numbers(vec![index as i64])?;
+        self.emit(
+            LayerKind::Gather { mode: GatherMode::Default, axis: 0, batch_dims: 0 },
+            &[vector, index],
+        )
+    }
+}

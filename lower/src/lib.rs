@@ -1,0 +1,78 @@
+//! The builder that converters call.
+//!
+//! It takes [`Value`]s of the model's own types and ranks, and does what TensorRT leaves to its
+//! callers: it broadcasts, folds constants, resolves arithmetic on shapes, shares equal layers and
+//! carries narrow types in wider ones.
+
+mod builder;
+mod carrier;
+mod emit;
+mod ops;
+mod regions;
+mod symbolic;
+mod value;
+
+pub use builder::{Builder, Options};
+pub use ops::{Arg, Span};
+pub use regions::{Branch, Loop};
+pub use trtforge_layers as layers;
+pub use value::Value;
+
+use trtforge_eval::EvalError;
+use trtforge_layers::RuleError;
+
+/// Why a converter gave no result.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The node may be valid, but this converter cannot convert it. The next one is tried.
+    #[error("{0}")]
+    Declined(String),
+    /// The model breaks its format's rules. Conversion stops.
+    #[error("{0}")]
+    Invalid(String),
+    /// The converter or trtforge has a bug. Conversion stops.
+    #[error("{0}")]
+    Internal(String),
+}
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// Returns [`Error::Declined`] with a formatted reason.
+#[macro_export]
+macro_rules! decline {
+    ($($reason:tt)+) => { return Err($crate::Error::Declined(format!($($reason)+))) };
+}
+
+/// Returns [`Error::Invalid`] with a formatted reason.
+#[macro_export]
+macro_rules! invalid {
+    ($($reason:tt)+) => { return Err($crate::Error::Invalid(format!($($reason)+))) };
+}
+
+/// Returns [`Error::Invalid`] unless the condition holds.
+#[macro_export]
+macro_rules! require {
+    ($condition:expr, $($reason:tt)+) => {
+        if !$condition {
+            $crate::invalid!($($reason)+)
+        }
+    };
+}
+
+impl From<RuleError> for Error {
+    fn from(error: RuleError) -> Self {
+        match error {
+            RuleError::Unsupported(reason) => Error::Declined(reason),
+            RuleError::Mismatch(reason) => Error::Invalid(reason),
+        }
+    }
+}
+
+impl From<EvalError> for Error {
+    fn from(error: EvalError) -> Self {
+        match error {
+            EvalError::Rule(rule) => rule.into(),
+            other => Error::Invalid(other.to_string()),
+        }
+    }
+}

@@ -1,0 +1,142 @@
+//! Operations that combine the elements along axes.
+
+use trtforge_layers::{LayerKind, MatrixOperation, ReduceOperation, TopKOperation};
+use trtforge_tensor::{DType, Dim};
+
+use crate::{Builder, Result, Value, require};
+
+impl Builder {
+    /// With no axes, nothing is reduced. Over booleans, `Max` is "any" and `Min` is "all".
+    pub fn reduce(
+        &self,
+        operation: ReduceOperation,
+        x: &Value,
+        axes: &[usize],
+        keep_dims: bool,
+    ) -> Result<Value> {
+        let mut axes = axes.to_vec();
+        axes.sort_unstable();
+        axes.dedup();
+        if axes.is_empty() {
+            return Ok(x.clone());
+        }
+        if x.dtype == DType::Bool {
+            return self.greater(
+                self.reduce(operation, &self.cast(x, DType::Int32)?, &axes, keep_dims)?,
+                0,
+            );
+        }
+        let can_be_empty =
+            axes.iter().any(|&axis| x.shape.get(axis).is_some_and(|length| !length.is_at_least(1)));
+        let narrow_range = x.dtype.integer_range().filter(|_| can_be_empty && x.dtype.bits() < 64);
+        let kind = LayerKind::Reduce { operation, axes, keep_dims };
+        match narrow_range
+            .filter(|_| matches!(operation, ReduceOperation::Max | ReduceOperation::Min))
+        {
+            // The extreme of nothing is the carrier's, which a narrow type cannot hold.
+            Some((low, high)) => self.reinterpret(
+                &self.clamp(&self.layer(kind, &[&self.carried(x)?])?, low, high)?,
+                x.dtype,
+            ),
+            None => self.layer(kind, &[x]),
+        }
+    }
+
+    /// Keeps the reduced axes, at length 1.
+    pub fn sum(&self, x: &Value, axes: &[usize]) -> Result<Value> {
+        self.reduce(ReduceOperation::Sum, x, axes, true)
+    }
+
+    /// Keeps the reduced axes, at length 1.
+    pub fn mean(&self, x: &Value, axes: &[usize]) -> Result<Value> {
+        self.reduce(ReduceOperation::Avg, x, axes, true)
+    }
+
+    pub fn softmax(&self, x: &Value, axis: usize) -> Result<Value> {
+        self.layer(LayerKind::SoftMax { axis }, &[x])
+    }
+
+    /// Normalises over `axes`. The scale and the bias broadcast to `x`.
+    pub fn normalize(
+        &self,
+        x: &Value,
+        scale: &Value,
+        bias: &Value,
+        axes: &[usize],
+        epsilon: f32,
+    ) -> Result<Value> {
+        let [scale, bias] = [self.with_rank(scale, x.rank())?, self.with_rank(bias, x.rank())?];
+        let [scale, bias] =
+            [self.expand(&scale, bias.shape())?, self.expand(&bias, scale.shape())?];
+        self.layer(
+            LayerKind::Normalization { axes: axes.to_vec(), epsilon: epsilon.into(), groups: 1 },
+            &[x, &scale, &bias],
+        )
+    }
+
+    pub fn cumulative_sum(
+        &self,
+        x: &Value,
+        axis: usize,
+        exclusive: bool,
+        reverse: bool,
+    ) -> Result<Value> {
+        // Two cumulative layers on one input with different axes are reported to give wrong
+        // results, so every one runs along the last axis, of a transposed input if need be.
+        let last = x.rank().saturating_sub(1);
+        let moved = self.move_axis(x, axis, last)?;
+        let sums = self.layer(
+            LayerKind::Cumulative { exclusive, reverse },
+            &[&moved, &Value::from_dim(last)],
+        )?;
+        self.move_axis(&sums, last, axis)
+    }
+
+    /// The `k` most extreme values along an axis, in order, and their int64 indices.
+    pub fn top_k(
+        &self,
+        operation: TopKOperation,
+        x: &Value,
+        k: &Dim,
+        axis: usize,
+    ) -> Result<[Value; 2]> {
+        if x.rank() == 1 {
+            let [values, indices] = self.top_k(operation, &self.with_rank(x, 2)?, k, axis + 1)?;
+            return Ok([self.flatten(&values)?, self.flatten(&indices)?]);
+        }
+        let fixed = k.fixed().and_then(|k| usize::try_from(k).ok());
+        let computed = fixed.is_none().then(|| Value::from_dim(k));
+        let inputs: Vec<_> = [x].into_iter().chain(&computed).map(Some).collect();
+        let outputs = self.layer_outputs(
+            LayerKind::TopK { operation, k: fixed, axis, indices: DType::Int64 },
+            &inputs,
+        )?;
+        Ok(outputs.try_into().expect("the layer has two outputs"))
+    }
+
+    /// NumPy's `matmul`.
+    pub fn matmul(&self, a: &Value, b: &Value) -> Result<Value> {
+        self.matmul_transposed(a, false, b, false)
+    }
+
+    /// `matmul`, with the last two axes of either operand swapped.
+    pub fn matmul_transposed(
+        &self,
+        a: &Value,
+        transpose_a: bool,
+        b: &Value,
+        transpose_b: bool,
+    ) -> Result<Value> {
+        require!(a.rank() > 0 && b.rank() > 0, "a matrix product cannot take a scalar");
+        let batch_rank = a.rank().max(b.rank()).saturating_sub(2);
+        let operand = |x: &Value, transposed: bool| -> Result<_> {
+            Ok(match (x.rank(), transposed) {
+                (1, _) => (self.with_rank(x, batch_rank + 1)?, MatrixOperation::Vector),
+                (_, true) => (self.with_rank(x, batch_rank + 2)?, MatrixOperation::Transpose),
+                (_, false) => (self.with_rank(x, batch_rank + 2)?, MatrixOperation::None),
+            })
+        };
+        let ((a, left), (b, right)) = (operand(a, transpose_a)?, operand(b, transpose_b)?);
+        self.layer(LayerKind::MatrixMultiply(left, right), &[&a, &b])
+    }
+}

@@ -1,0 +1,130 @@
+//! Loops and conditionals.
+
+use trtforge_layers::{LayerKind, LoopOutput, Operand, Region, TripLimit, infer};
+use trtforge_tensor::Dim;
+
+use crate::value::Content;
+use crate::{Builder, Error, Result, Value, decline, require};
+
+/// A conditional that is being built.
+pub struct Branch<'b> {
+    builder: &'b Builder,
+    region: Region,
+}
+
+/// A loop that is being built. Its body is whatever is computed from its recurrences and iterators.
+pub struct Loop<'b> {
+    builder: &'b Builder,
+    region: Region,
+    first_layer: usize,
+}
+
+impl Builder {
+    fn new_region(&self) -> Region {
+        Region(self.regions.replace(self.regions.get() + 1))
+    }
+
+    /// Starts a conditional on a boolean of one element.
+    pub fn branch(&self, condition: &Value) -> Result<Branch<'_>> {
+        let region = self.new_region();
+        self.layer_outputs(LayerKind::Condition(region), &[Some(&self.reshape(condition, &[])?)])?;
+        Ok(Branch { builder: self, region })
+    }
+
+    /// Starts a loop, which needs a count, a condition or both.
+    pub fn repeat(&self) -> Loop<'_> {
+        Loop {
+            builder: self,
+            region: self.new_region(),
+            first_layer: self.emitter.borrow().network.layers.len(),
+        }
+    }
+}
+
+impl Branch<'_> {
+    /// Takes a value into one branch, so that what is computed from it runs only there.
+    pub fn enter(&self, value: &Value) -> Result<Value> {
+        match value.content {
+            Content::Computed(_) => {
+                self.builder.layer(LayerKind::ConditionalInput(self.region), &[value])
+            }
+            _ => Ok(value.clone()),
+        }
+    }
+
+    /// The result of whichever branch is taken.
+    pub fn join(&self, then: &Value, otherwise: &Value) -> Result<Value> {
+        self.builder.layer(LayerKind::ConditionalOutput(self.region), &[then, otherwise])
+    }
+}
+
+impl Loop<'_> {
+    /// Ends the loop after a count of iterations, or once a condition is false.
+    pub fn limit(&self, limit: TripLimit, value: &Value) -> Result<()> {
+        let scalar = self.builder.reshape(value, &[])?;
+        self.builder
+            .layer_outputs(LayerKind::TripLimit(self.region, limit), &[Some(&scalar)])
+            .map(drop)
+    }
+
+    /// A value that starts as `first`. [`Loop::update`] must give it its next value.
+    pub fn recurrence(&self, first: &Value) -> Result<Value> {
+        self.builder.layer(LayerKind::Recurrence(self.region), &[first])
+    }
+
+    pub fn update(&self, recurrence: &Value, next: &Value) -> Result<()> {
+        require!(next.dtype == recurrence.dtype, "a loop's value goes from {recurrence} to {next}");
+        let next = self.builder.carried(next)?;
+        let kind = LayerKind::Recurrence(self.region);
+        let operands = [self.builder.carried(recurrence)?, next.clone()];
+        infer(&kind, &operands.map(|value| Some(Operand { ty: value.ty(), elements: None })))?;
+        let mut emitter = self.builder.emitter.borrow_mut();
+        let (id, next) = (emitter.tensor(recurrence)?, emitter.tensor(&next)?);
+        match emitter.producer(id).map(|index| &mut emitter.network.layers[index]) {
+            Some(layer) if layer.kind == kind && layer.inputs.len() == 1 => {
+                layer.inputs.push(Some(next))
+            }
+            _ => {
+                return Err(Error::Internal(
+                    "only a loop's own recurrence can be updated, and only once".into(),
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    /// The number of the current iteration, as an int64 scalar.
+    pub fn iteration(&self) -> Result<Value> {
+        let number = self.recurrence(&Value::from_dim(0))?;
+        self.update(&number, &self.builder.add(&number, 1)?).map(|()| number)
+    }
+
+    /// One slice of `x` in each iteration. Going in reverse, the loop must visit them all.
+    pub fn iterate(&self, x: &Value, axis: usize, reverse: bool) -> Result<Value> {
+        self.builder.layer(LayerKind::Iterator { region: self.region, axis, reverse }, &[x])
+    }
+
+    /// What a recurrence holds when the loop ends.
+    pub fn last(&self, recurrence: &Value) -> Result<Value> {
+        self.builder.layer(
+            LayerKind::LoopOutput { region: self.region, kind: LoopOutput::LastValue, axis: 0 },
+            &[recurrence],
+        )
+    }
+
+    /// The values of `x` in all iterations, stacked along a new axis of this length.
+    pub fn collect(&self, x: &Value, length: &Dim, axis: usize, reverse: bool) -> Result<Value> {
+        if !x
+            .shape
+            .iter()
+            .all(|dim| self.builder.emitter.borrow().is_known_before(dim, self.first_layer))
+        {
+            decline!("the shape of a loop's result, {x}, is decided inside the loop");
+        }
+        let kind = if reverse { LoopOutput::Reverse } else { LoopOutput::Concatenate };
+        self.builder.layer(
+            LayerKind::LoopOutput { region: self.region, kind, axis },
+            &[x, &Value::from_dim(length)],
+        )
+    }
+}

@@ -1,0 +1,296 @@
+//! Offers each node to its converters, in order of priority.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::rc::Rc;
+use std::sync::Arc;
+
+use trtforge_graph::{DeclaredDim, Graph, Model, Node, OpKind, ValueId};
+use trtforge_lower::{Builder, Error, Value, decline, require};
+use trtforge_tensor::{Bounds, Dim};
+
+use crate::{Converter, Op, Registry};
+
+/// A node that no converter takes.
+#[derive(Clone, Debug)]
+pub struct Refusal {
+    pub node: String,
+    pub kind: OpKind,
+    /// One for each converter that was tried, or the reason that none was.
+    pub reasons: Vec<String>,
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "node `{}` ({}): {}", self.node, self.kind, self.reasons.join("; "))
+    }
+}
+
+/// What stops a conversion, so that a fallback cannot hide it.
+#[derive(Debug, thiserror::Error)]
+pub enum Fault {
+    #[error("the model is invalid at node `{node}` ({kind}): {reason}")]
+    InvalidModel { node: String, kind: OpKind, reason: String },
+    #[error("converter `{converter}` has a bug, at node `{node}` ({kind}): {reason}")]
+    Bug { node: String, kind: OpKind, converter: String, reason: String },
+}
+
+#[derive(Default)]
+pub struct Conversion {
+    /// The graph's outputs. They are all there, and real, if nothing was refused.
+    pub outputs: Vec<Option<Value>>,
+    pub refusals: Vec<Refusal>,
+    /// Nodes that have a converter, but read a refused node's output of unknown type.
+    pub unchecked: Vec<String>,
+}
+
+/// Converts every node of a model that can be converted. `inputs` are the graph's, with `None`
+/// for one that an engine cannot take.
+pub fn convert(
+    model: &Model,
+    inputs: Vec<Option<Value>>,
+    registry: &Registry,
+    builder: &Builder,
+) -> Result<Conversion, Fault> {
+    let dispatcher = Dispatcher {
+        model,
+        registry,
+        builder,
+        values: RefCell::new(vec![None; model.values.len()]),
+        candidates: RefCell::default(),
+        symbols: RefCell::default(),
+    };
+    let symbols = inputs.iter().flatten().flat_map(|input| input.shape().to_vec());
+    dispatcher
+        .symbols
+        .borrow_mut()
+        .extend(symbols.filter_map(|dim| Some((dim.as_symbol()?.name()?.to_owned(), dim))));
+    for (&id, input) in model.graph.inputs.iter().zip(inputs) {
+        dispatcher.bind(id, input, false);
+    }
+    dispatcher.graph(&model.graph)
+}
+
+#[derive(Clone)]
+struct Binding {
+    value: Value,
+    /// Whether it derives from a stand-in for a refused node's output.
+    is_guess: bool,
+}
+
+/// A kind's converters, looked up once for each conversion.
+type Candidates = Rc<[Arc<Converter>]>;
+
+pub(crate) struct Dispatcher<'a> {
+    model: &'a Model,
+    registry: &'a Registry,
+    builder: &'a Builder,
+    values: RefCell<Vec<Option<Binding>>>,
+    /// By the kind's index.
+    candidates: RefCell<Vec<Option<Candidates>>>,
+    /// Named lengths, for the stand-ins.
+    symbols: RefCell<HashMap<String, Dim>>,
+}
+
+enum Outcome {
+    Converted(Vec<Option<Value>>),
+    Refused(Vec<String>),
+    Unchecked,
+}
+
+impl Dispatcher<'_> {
+    fn bind(&self, id: ValueId, value: Option<Value>, is_guess: bool) {
+        self.values.borrow_mut()[id.index()] = value.map(|value| Binding { value, is_guess });
+    }
+
+    fn binding(&self, id: ValueId) -> Option<Binding> {
+        self.values.borrow()[id.index()].clone()
+    }
+
+    fn graph(&self, graph: &Graph) -> Result<Conversion, Fault> {
+        let mut conversion = Conversion::default();
+        for (id, tensor) in &graph.constants {
+            self.bind(*id, Some(tensor.clone().into()), false);
+        }
+        for node in &graph.nodes {
+            let _span =
+                tracing::debug_span!("convert node", node = node.name, op = %node.kind).entered();
+            let read: Option<Vec<Binding>> = node.reads().map(|id| self.binding(id)).collect();
+            let is_guess =
+                read.as_ref().is_none_or(|read| read.iter().any(|binding| binding.is_guess));
+            let outer = self.builder.set_source(node.name.as_str().into());
+            let outcome = match self.node(node, read.is_some()) {
+                // The file's annotations may be stale, so what follows from them proves nothing.
+                Err(Fault::InvalidModel { .. }) if is_guess => Outcome::Unchecked,
+                outcome => outcome?,
+            };
+            self.builder.set_source(outer);
+            match outcome {
+                Outcome::Converted(values) => {
+                    let outputs = node
+                        .outputs
+                        .iter()
+                        .zip(values)
+                        .filter_map(|(id, value)| Some(((*id)?, value)));
+                    outputs.for_each(|(id, value)| self.bind(id, value, is_guess));
+                    continue;
+                }
+                Outcome::Refused(reasons) => conversion.refusals.push(Refusal {
+                    node: node.name.clone(),
+                    kind: node.kind,
+                    reasons,
+                }),
+                Outcome::Unchecked => conversion.unchecked.push(node.name.clone()),
+            }
+            node.outputs.iter().flatten().for_each(|&id| self.bind(id, self.stand_in(id), true));
+        }
+        conversion.outputs =
+            graph.outputs.iter().map(|&id| Some(self.binding(id)?.value)).collect();
+        Ok(conversion)
+    }
+
+    fn candidates(&self, kind: OpKind) -> Candidates {
+        let mut cache = self.candidates.borrow_mut();
+        let needed = cache.len().max(kind.index() + 1);
+        cache.resize(needed, None);
+        cache[kind.index()].get_or_insert_with(|| self.registry.candidates(kind).into()).clone()
+    }
+
+    fn node(&self, node: &Node, inputs_are_known: bool) -> Result<Outcome, Fault> {
+        let candidates = self.candidates(node.kind);
+        let offered: Vec<_> =
+            candidates.iter().filter(|converter| converter.opsets.contains(node.opset)).collect();
+        if offered.is_empty() {
+            return Ok(Outcome::Refused(vec![self.why_no_converter(node)]));
+        }
+        if !inputs_are_known {
+            return Ok(Outcome::Unchecked);
+        }
+        let inputs: Vec<_> = node.inputs.iter().map(|&id| Some(self.binding(id?)?.value)).collect();
+        let mut reasons = Vec::new();
+        for converter in &offered {
+            let (name, kind) = (|| node.name.clone(), node.kind);
+            match self.attempt(converter, node, &inputs) {
+                Ok(outputs) => return Ok(Outcome::Converted(outputs)),
+                Err(Error::Declined(reason)) if offered.len() == 1 => reasons.push(reason),
+                Err(Error::Declined(reason)) => {
+                    reasons.push(format!("{}: {reason}", converter.name))
+                }
+                Err(Error::Invalid(reason)) => {
+                    return Err(Fault::InvalidModel { node: name(), kind, reason });
+                }
+                Err(Error::Internal(reason)) => {
+                    return Err(Fault::Bug {
+                        node: name(),
+                        kind,
+                        converter: converter.name.clone(),
+                        reason,
+                    });
+                }
+            }
+        }
+        Ok(Outcome::Refused(reasons))
+    }
+
+    fn attempt(
+        &self,
+        converter: &Converter,
+        node: &Node,
+        inputs: &[Option<Value>],
+    ) -> trtforge_lower::Result<Vec<Option<Value>>> {
+        let op = Op::new(node, inputs, self);
+        let outputs = catch_unwind(AssertUnwindSafe(|| (converter.function)(&op, self.builder)))
+            .unwrap_or_else(|panic| {
+                let message = panic
+                    .downcast_ref::<String>()
+                    .map(String::as_str)
+                    .or(panic.downcast_ref::<&str>().copied());
+                Err(Error::Internal(format!("it panicked: {}", message.unwrap_or_default())))
+            })?;
+        op.check_all_read()?;
+        match (0..op.output_count())
+            .find(|&index| op.wants_output(index) && !matches!(outputs.get(index), Some(Some(_))))
+        {
+            Some(index) => decline!("output {index} is not supported"),
+            None => Ok(outputs),
+        }
+    }
+
+    fn why_no_converter(&self, node: &Node) -> String {
+        let ranges: Vec<String> =
+            self.registry.opsets(node.kind).iter().map(ToString::to_string).collect();
+        if ranges.is_empty() {
+            return "no converter is registered for this operator; export the model without it, or register one".into();
+        }
+        format!(
+            "the model uses opset {}, and the converters cover {}; export it with one of those",
+            node.opset,
+            ranges.join(", ")
+        )
+    }
+
+    /// A value of the type that the file declares, if it declares one.
+    fn stand_in(&self, id: ValueId) -> Option<Value> {
+        let declared = self.model[id].declared.as_ref()?;
+        let mut symbols = self.symbols.borrow_mut();
+        let shape = declared.shape.as_ref()?.iter().map(|dim| match dim {
+            DeclaredDim::Fixed(length) => Dim::from(*length),
+            DeclaredDim::Named(name) => symbols
+                .entry(name.clone())
+                .or_insert_with(|| Dim::symbol(Some(name), Bounds::LENGTH))
+                .clone(),
+            DeclaredDim::Unknown => Dim::symbol(None, Bounds::LENGTH),
+        });
+        self.builder.placeholder(declared.dtype, shape.collect()).ok()
+    }
+
+    pub fn subgraph(
+        &self,
+        graph: &Graph,
+        arguments: &[Value],
+        enter: &dyn Fn(&Value) -> trtforge_lower::Result<Value>,
+    ) -> trtforge_lower::Result<Vec<Value>> {
+        require!(
+            graph.inputs.len() == arguments.len(),
+            "its subgraph has {} inputs, not {}",
+            graph.inputs.len(),
+            arguments.len()
+        );
+        let captured: Vec<_> =
+            graph.captures().into_iter().filter_map(|id| Some((id, self.binding(id)?))).collect();
+        let entered = captured
+            .iter()
+            .map(|(_, outer)| enter(&outer.value))
+            .collect::<trtforge_lower::Result<Vec<_>>>()?;
+        captured
+            .iter()
+            .zip(entered)
+            .for_each(|((id, outer), inner)| self.bind(*id, Some(inner), outer.is_guess));
+        graph
+            .inputs
+            .iter()
+            .zip(arguments)
+            .for_each(|(&id, argument)| self.bind(id, Some(argument.clone()), false));
+        let conversion = self.graph(graph);
+        captured
+            .into_iter()
+            .for_each(|(id, outer)| self.bind(id, Some(outer.value), outer.is_guess));
+
+        let conversion = conversion.map_err(|fault| match fault {
+            Fault::InvalidModel { node, kind, reason } => {
+                Error::Invalid(format!("in its subgraph, node `{node}` ({kind}): {reason}"))
+            }
+            bug => Error::Internal(bug.to_string()),
+        })?;
+        let refused: Vec<String> = conversion.refusals.iter().map(Refusal::to_string).collect();
+        match conversion.outputs.into_iter().collect() {
+            Some(outputs) if refused.is_empty() && conversion.unchecked.is_empty() => Ok(outputs),
+            _ if refused.is_empty() => {
+                decline!("its subgraph reads the result of a node that does not convert")
+            }
+            _ => decline!("in its subgraph, {}", refused.join("; ")),
+        }
+    }
+}
