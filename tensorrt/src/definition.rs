@@ -1,0 +1,183 @@
+//! Hands a network to TensorRT, layer by layer.
+
+use std::ffi::CString;
+use std::ptr::null_mut;
+
+use trtforge_layers::{Layer, LayerKind, Network, Port, TensorId, TensorType};
+use trtforge_tensor::ShapeText;
+use trtforge_trt_sys::{TrtLayer, TrtList, TrtTensor, TrtTensorInfo};
+
+use crate::codes::{dims, dtype_code, dtype_of, lengths};
+use crate::encode::encode;
+use crate::{Error, Result, Session, call};
+
+/// TensorRT allows 4,096 bytes, and derives the names of tensors from a layer's.
+const MAX_NAME_CHARS: usize = 512;
+
+/// A network that TensorRT holds. It borrows the weights until the engine is built.
+pub struct Definition<'n> {
+    pub(crate) session: Session,
+    network: &'n Network,
+    tensors: Vec<*mut TrtTensor>,
+}
+
+pub(crate) fn c_name(name: &str) -> Result<CString> {
+    CString::new(name).map_err(|_| Error::Port {
+        name: name.into(),
+        reason: "the name has a NUL character".into(),
+    })
+}
+
+fn label(name: &str, suffix: &str) -> CString {
+    let printable: String = name.chars().filter(|c| !c.is_control()).take(MAX_NAME_CHARS).collect();
+    CString::new(printable + suffix).expect("NUL is a control character")
+}
+
+impl Session {
+    /// Adds every layer of `network`, and checks TensorRT's type and dimensions for each.
+    pub fn define(self, network: &Network) -> Result<Definition<'_>> {
+        let _span = tracing::debug_span!("define network").entered();
+        let mut definition =
+            Definition { session: self, network, tensors: vec![null_mut(); network.tensors.len()] };
+        let at_port = |port: &Port, reason| Error::Port { name: port.name.clone(), reason };
+        let at_layer = |layer: &Layer, reason| Error::Layer {
+            node: layer.source.clone(),
+            layer: layer.kind.name(),
+            reason,
+        };
+        for port in &network.inputs {
+            definition
+                .add_input(port, &c_name(&port.name)?)
+                .map_err(|reason| at_port(port, reason))?;
+        }
+        let mut recurrences = Vec::new();
+        for (index, layer) in network.layers.iter().enumerate() {
+            let raw =
+                definition.add_layer(layer, index).map_err(|reason| at_layer(layer, reason))?;
+            if let (LayerKind::Recurrence(_), [_, Some(next)]) =
+                (&layer.kind, layer.inputs.as_slice())
+            {
+                recurrences.push((layer, raw, *next));
+            }
+        }
+        for (layer, raw, next) in recurrences {
+            definition.close_recurrence(raw, next).map_err(|reason| at_layer(layer, reason))?;
+        }
+        for port in &network.outputs {
+            definition
+                .mark_output(port, &c_name(&port.name)?)
+                .map_err(|reason| at_port(port, reason))?;
+        }
+        Ok(definition)
+    }
+}
+
+/// The reason that TensorRT did not take something.
+type Accepted<T> = std::result::Result<T, String>;
+
+impl Definition<'_> {
+    fn no_errors(&self) -> Accepted<()> {
+        self.session.take_errors().map_or(Ok(()), Err)
+    }
+
+    fn non_null<T>(&self, pointer: *mut T) -> Accepted<*mut T> {
+        self.no_errors()?;
+        if pointer.is_null() { Err("it gave no reason".into()) } else { Ok(pointer) }
+    }
+
+    fn tensor(&self, id: TensorId) -> Accepted<*mut TrtTensor> {
+        let tensor = self.tensors.get(id.index()).copied().filter(|tensor| !tensor.is_null());
+        tensor.ok_or_else(|| "it reads a tensor that nothing before it computes".into())
+    }
+
+    fn add_input(&mut self, port: &Port, name: &CString) -> Accepted<()> {
+        let (api, ty) = (self.session.library.api, &self.network[port.tensor]);
+        let shape: Vec<i64> = ty.shape.iter().map(|dim| dim.fixed().unwrap_or(-1)).collect();
+        let info = TrtTensorInfo {
+            name: name.as_ptr(),
+            data_type: dtype_code(ty.dtype),
+            dims: dims(&shape),
+        };
+        // SAFETY: the session is live, and TensorRT copies the name.
+        let tensor =
+            self.non_null(unsafe { call!(api, add_input(self.session.raw.as_ptr(), &info)) })?;
+        // Equal names make TensorRT enforce the equalities that the converters relied on.
+        for (axis, name) in ty
+            .shape
+            .iter()
+            .enumerate()
+            .filter_map(|(axis, dim)| Some((axis, dim.as_symbol()?.name()?)))
+        {
+            // SAFETY: the tensor is an input with this axis, and TensorRT copies the name.
+            unsafe { call!(api, name_dimension(tensor, axis as i32, label(name, "").as_ptr())) };
+        }
+        self.tensors[port.tensor.index()] = tensor;
+        self.no_errors()
+    }
+
+    fn add_layer(&mut self, layer: &Layer, index: usize) -> Accepted<*mut TrtLayer> {
+        let (api, session) = (self.session.library.api, self.session.raw.as_ptr());
+        let available =
+            if matches!(layer.kind, LayerKind::Recurrence(_)) { 1 } else { layer.inputs.len() };
+        let inputs = layer
+            .inputs
+            .iter()
+            .take(available)
+            .map(|id| id.map_or(Ok(null_mut()), |id| self.tensor(id)));
+        let inputs = inputs.collect::<Accepted<Vec<_>>>()?;
+        let (params, name) = (encode(&layer.kind), label(&layer.source, &format!(" #{index}")));
+        // SAFETY: the tensors are this session's or null, which the shim checks. The weights
+        // belong to the network, which outlives `self`.
+        let raw = unsafe {
+            call!(
+                api,
+                add_layer(session, &params, inputs.as_ptr(), inputs.len() as i32, name.as_ptr())
+            )
+        };
+        let raw = self.non_null(raw)?;
+        for (position, &id) in layer.outputs.iter().enumerate() {
+            // SAFETY: the layer is live, and TensorRT gives null for an output that it lacks.
+            let tensor = self.non_null(unsafe {
+                call!(api, tensor(session, raw, TrtList::TRT_OUTPUTS, position as i32))
+            })?;
+            // SAFETY: the tensor is live.
+            let info = unsafe { call!(api, tensor_info(tensor)) };
+            self.no_errors()?;
+            check_agreement(&info, &self.network[id])?;
+            self.tensors[id.index()] = tensor;
+        }
+        Ok(raw)
+    }
+
+    fn close_recurrence(&self, layer: *mut TrtLayer, next: TensorId) -> Accepted<()> {
+        // SAFETY: both are this session's and not null.
+        unsafe { call!(self.session.library.api, set_input(layer, 1, self.tensor(next)?)) };
+        self.no_errors()
+    }
+
+    fn mark_output(&self, port: &Port, name: &CString) -> Accepted<()> {
+        // SAFETY: the tensor is this session's and not null, and TensorRT copies the name.
+        unsafe {
+            call!(
+                self.session.library.api,
+                mark_output(self.session.raw.as_ptr(), self.tensor(port.tensor)?, name.as_ptr())
+            )
+        };
+        self.no_errors()
+    }
+}
+
+/// Either side may know a length that the other does not: we see the shape ranges, and TensorRT
+/// folds arithmetic on floats.
+fn check_agreement(theirs: &TrtTensorInfo, ours: &TensorType) -> Accepted<()> {
+    let shape = lengths(&theirs.dims).ok_or("it cannot compute the output's shape")?;
+    let dtype = dtype_of(theirs.data_type).ok_or("the output has an unknown type")?;
+    let lengths_agree = shape
+        .iter()
+        .zip(&ours.shape)
+        .all(|(&length, dim)| length == -1 || dim.bounds().contains(length));
+    if dtype == ours.dtype && shape.len() == ours.shape.len() && lengths_agree {
+        return Ok(());
+    }
+    Err(format!("it computes {dtype}{}, where trtforge expects {ours}", ShapeText(shape)))
+}

@@ -1,0 +1,160 @@
+//! Runs TensorRT's builder, and streams the engine to a writer.
+
+use std::ffi::{c_char, c_void};
+use std::io::{self, Write};
+use std::num::NonZero;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use trtforge_trt_sys::{TrtBuild, TrtShapeRange};
+
+use crate::codes::{dims, text};
+use crate::definition::c_name;
+use crate::session::{contained, lock};
+use crate::{Definition, Error, Result, call};
+
+/// The shapes that a dynamic input may have, and the one to optimise for.
+#[derive(Clone, Debug)]
+pub struct ShapeRange {
+    pub input: String,
+    pub min: Vec<usize>,
+    pub opt: Vec<usize>,
+    pub max: Vec<usize>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct BuildOptions {
+    /// One for each dynamic input.
+    pub ranges: Vec<ShapeRange>,
+    /// Lets float32 products round their operands to 10 bits of mantissa.
+    pub tf32: bool,
+}
+
+/// Follows the builder's phases, from any of its threads. A panic here cancels the build.
+pub trait Progress: Sync {
+    fn start(&self, _phase: &str, _parent: Option<&str>, _steps: u64) {}
+    fn step(&self, _phase: &str, _completed: u64) {}
+    fn finish(&self, _phase: &str) {}
+
+    /// Asked after each step, and for each part of the engine that is written.
+    fn is_cancelled(&self) -> bool {
+        false
+    }
+}
+
+impl Progress for () {}
+
+struct Context<'a> {
+    progress: &'a dyn Progress,
+    cancelled: AtomicBool,
+    /// The writer, or the error that it gave.
+    output: Mutex<io::Result<&'a mut (dyn Write + Send)>>,
+}
+
+/// Runs a callback's body, and tells whether the build should go on.
+///
+/// # Safety
+/// `context` is the one that [`Definition::build`] passed to the shim.
+unsafe fn with_context(context: *mut c_void, body: impl FnOnce(&Context)) -> bool {
+    // SAFETY: the context outlives the build, which is the only caller.
+    let context = unsafe { &*context.cast::<Context>() };
+    let wants_more = contained(|| {
+        body(context);
+        !context.progress.is_cancelled()
+    });
+    if wants_more != Some(true) {
+        context.cancelled.store(true, Ordering::Relaxed);
+    }
+    !context.cancelled.load(Ordering::Relaxed) && lock(&context.output).is_ok()
+}
+
+unsafe extern "C" fn phase_start(
+    context: *mut c_void,
+    phase: *const c_char,
+    parent: *const c_char,
+    steps: i32,
+) {
+    // SAFETY: the shim passes our context and TensorRT's C strings.
+    unsafe {
+        let parent = (!parent.is_null()).then(|| text(parent));
+        with_context(context, |own| {
+            own.progress.start(&text(phase), parent.as_deref(), steps.max(0) as u64)
+        });
+    }
+}
+
+unsafe extern "C" fn step_complete(context: *mut c_void, phase: *const c_char, step: i32) -> bool {
+    // SAFETY: as in `phase_start`.
+    unsafe { with_context(context, |own| own.progress.step(&text(phase), step.max(0) as u64 + 1)) }
+}
+
+unsafe extern "C" fn phase_finish(context: *mut c_void, phase: *const c_char) {
+    // SAFETY: as in `phase_start`.
+    unsafe { with_context(context, |own| own.progress.finish(&text(phase))) };
+}
+
+unsafe extern "C" fn write(context: *mut c_void, bytes: *const c_void, count: usize) -> bool {
+    // SAFETY: the shim passes our context, and `count` bytes, which are more than none.
+    unsafe {
+        with_context(context, |own| {
+            let mut output = lock(&own.output);
+            if let Ok(writer) = &mut *output
+                && let Err(error) =
+                    writer.write_all(std::slice::from_raw_parts(bytes.cast(), count))
+            {
+                *output = Err(error);
+            }
+        })
+    }
+}
+
+impl Definition<'_> {
+    /// Builds the engine and writes its plan. After an error, what was written is of no use.
+    pub fn build(
+        &self,
+        options: &BuildOptions,
+        progress: &dyn Progress,
+        plan: &mut (dyn Write + Send),
+    ) -> Result<()> {
+        let _span = tracing::debug_span!("build engine").entered();
+        let names =
+            options.ranges.iter().map(|range| c_name(&range.input)).collect::<Result<Vec<_>>>()?;
+        let ranges: Vec<_> = (options.ranges.iter().zip(&names))
+            .map(|(range, name)| TrtShapeRange {
+                input: name.as_ptr(),
+                min: dims(&range.min),
+                opt: dims(&range.opt),
+                max: dims(&range.max),
+            })
+            .collect();
+        let context =
+            Context { progress, cancelled: AtomicBool::new(false), output: Mutex::new(Ok(plan)) };
+        let build = TrtBuild {
+            tf32: options.tf32,
+            threads: std::thread::available_parallelism().map_or(1, NonZero::get) as i32,
+            ranges: ranges.as_ptr(),
+            range_count: ranges.len(),
+            context: std::ptr::from_ref(&context).cast_mut().cast(),
+            phase_start: Some(phase_start),
+            step_complete: Some(step_complete),
+            phase_finish: Some(phase_finish),
+            write: Some(write),
+        };
+        // SAFETY: everything that `build` points to outlives the call, and the shim keeps none of it.
+        let succeeded =
+            unsafe { call!(self.session.library.api, build(self.session.raw.as_ptr(), &build)) };
+        let errors = self.session.take_errors();
+        context
+            .output
+            .into_inner()
+            .unwrap_or_else(|poisoned| poisoned.into_inner())
+            .map_err(Error::Write)?;
+        match errors {
+            _ if context.cancelled.into_inner() => Err(Error::Cancelled),
+            // TensorRT reports a bad setting, ignores it and succeeds.
+            Some(errors) => Err(Error::Build(errors)),
+            None if succeeded => Ok(()),
+            None => Err(Error::Build("it gave no reason".into())),
+        }
+    }
+}

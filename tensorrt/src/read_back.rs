@@ -1,0 +1,115 @@
+//! Reads the network that TensorRT holds, through its getters.
+
+use std::collections::HashMap;
+use std::ptr::null_mut;
+
+use trtforge_layers::{Layer, Network, Port, TensorId, TensorType};
+use trtforge_tensor::{Bounds, Dim};
+use trtforge_trt_sys::{TrtLayer, TrtList, TrtTensor};
+
+use crate::codes::{dtype_of, lengths, text};
+use crate::decode::{Wiring, decode};
+use crate::encode::blank;
+use crate::{Definition, Error, Result, Session, call};
+
+impl Definition<'_> {
+    /// A copy of what TensorRT holds. Each dynamic length is a new symbol, and each layer's
+    /// source is its name in TensorRT.
+    pub fn read_back(&self) -> Result<Network> {
+        self.session.read_back()
+    }
+}
+
+impl Session {
+    pub(crate) fn read_back(&self) -> Result<Network> {
+        let mut reader = Reader { session: self, network: Network::default(), ids: HashMap::new() };
+        reader.network.inputs = reader.ports(TrtList::TRT_INPUTS)?;
+        // SAFETY: the session is live, and the indices are in range.
+        let layers: Vec<_> = unsafe {
+            let (api, raw) = (self.library.api, self.raw.as_ptr());
+            (0..call!(api, layer_count(raw))).map(|index| call!(api, layer(raw, index))).collect()
+        };
+        reader.network.layers =
+            layers.into_iter().map(|layer| reader.layer(layer)).collect::<Result<_>>()?;
+        reader.network.outputs = reader.ports(TrtList::TRT_OUTPUTS)?;
+        self.take_errors().map_or(Ok(reader.network), |errors| Err(Error::ReadBack(errors)))
+    }
+}
+
+struct Reader<'s> {
+    session: &'s Session,
+    network: Network,
+    ids: HashMap<*mut TrtTensor, TensorId>,
+}
+
+impl Reader<'_> {
+    /// A layer's tensors, or the network's if `layer` is null.
+    fn tensors(&mut self, layer: *mut TrtLayer, list: TrtList) -> Result<Vec<Option<Port>>> {
+        let (api, raw) = (self.session.library.api, self.session.raw.as_ptr());
+        // SAFETY: the layer is the session's or null, and the indices are in range.
+        let tensors: Vec<_> = unsafe {
+            (0..call!(api, tensor_count(raw, layer, list)))
+                .map(|index| call!(api, tensor(raw, layer, list, index)))
+                .collect()
+        };
+        tensors
+            .into_iter()
+            .map(|tensor| (!tensor.is_null()).then(|| self.tensor(tensor)).transpose())
+            .collect()
+    }
+
+    fn ports(&mut self, list: TrtList) -> Result<Vec<Port>> {
+        Ok(self.tensors(null_mut(), list)?.into_iter().flatten().collect())
+    }
+
+    fn tensor(&mut self, raw: *mut TrtTensor) -> Result<Port> {
+        // SAFETY: the tensor is the session's, and its name is a C string.
+        let (info, name) = unsafe {
+            let info = call!(self.session.library.api, tensor_info(raw));
+            (info, text(info.name))
+        };
+        let (Some(dtype), Some(shape)) = (dtype_of(info.data_type), lengths(&info.dims)) else {
+            return Err(Error::ReadBack(format!("tensor `{name}` has no known type or rank")));
+        };
+        let dim = |&length: &i64| {
+            if length < 0 { Dim::symbol(None, Bounds::LENGTH) } else { length.into() }
+        };
+        let add = || {
+            self.network.add_tensor(TensorType { dtype, shape: shape.iter().map(dim).collect() })
+        };
+        Ok(Port { name, tensor: *self.ids.entry(raw).or_insert_with(add) })
+    }
+
+    fn layer(&mut self, raw: *mut TrtLayer) -> Result<Layer> {
+        let inputs: Vec<_> = self
+            .tensors(raw, TrtList::TRT_INPUTS)?
+            .into_iter()
+            .map(|port| Some(port?.tensor))
+            .collect();
+        let outputs: Vec<_> = self
+            .tensors(raw, TrtList::TRT_OUTPUTS)?
+            .into_iter()
+            .flatten()
+            .map(|port| port.tensor)
+            .collect();
+        let rank = |id: Option<TensorId>| id.map_or(0, |id| self.network[id].shape.len());
+        let wiring = Wiring {
+            has_second_input: matches!(inputs.get(1), Some(Some(_))),
+            input_rank: rank(inputs.first().copied().flatten()),
+            output_rank: rank(outputs.first().copied()),
+        };
+        let (api, mut params) = (self.session.library.api, blank());
+        // SAFETY: the layer is the session's, and its weights live as long as the session's network.
+        let (name, kind) = unsafe {
+            let known = call!(api, read_layer(self.session.raw.as_ptr(), raw, &mut params));
+            (text(call!(api, layer_name(raw))), known.then(|| decode(&params, &wiring)).flatten())
+        };
+        let unknown = || {
+            Error::ReadBack(format!(
+                "layer `{name}` (type {}) has no form in the layer network",
+                params.kind
+            ))
+        };
+        Ok(Layer { kind: kind.ok_or_else(unknown)?, inputs, outputs, source: name.into() })
+    }
+}

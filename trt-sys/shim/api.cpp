@@ -1,0 +1,126 @@
+// The function table of shim.h, for the TensorRT whose headers are on the include path.
+
+#include "add_layer.hpp"
+#include "read_layer.hpp"
+#include "session.hpp"
+
+namespace {
+
+TrtLogger* create_logger(TrtMessageCallback log, void* context) noexcept {
+    return reinterpret_cast<TrtLogger*>(static_cast<ILogger*>(new Logger(log, context)));
+}
+
+TrtSession* create_session(void* factory, TrtLogger* logger, TrtMessageCallback error, void* context) noexcept {
+    auto create_builder = reinterpret_cast<decltype(&createInferBuilder_INTERNAL)>(factory);
+    auto session = std::make_unique<Session>(error, context);
+    session->builder.reset(static_cast<IBuilder*>(create_builder(logger, NV_TENSORRT_VERSION)));
+    if (!session->builder) return nullptr;
+    session->builder->setErrorRecorder(&session->recorder);
+    session->network.reset(session->builder->createNetworkV2(0));
+    if (!session->network) return nullptr;
+    session->network->setErrorRecorder(&session->recorder);
+    return reinterpret_cast<TrtSession*>(session.release());
+}
+
+void destroy_session(TrtSession* session) noexcept { delete &unwrap(session); }
+
+TrtTensor* add_input(TrtSession* session, const TrtTensorInfo* info) noexcept {
+    return wrap(unwrap(session).network->addInput(info->name, Enum{info->data_type}, convert(info->dims)));
+}
+
+void name_dimension(TrtTensor* input, int32_t axis, const char* name) noexcept {
+    unwrap(input)->setDimensionName(axis, name);
+}
+
+void mark_output(TrtSession* session, TrtTensor* tensor, const char* name) noexcept {
+    unwrap(tensor)->setName(name);
+    unwrap(session).network->markOutput(*unwrap(tensor));
+}
+
+void set_input(TrtLayer* layer, int32_t index, TrtTensor* tensor) noexcept {
+    unwrap(layer)->setInput(index, *unwrap(tensor));
+}
+
+TrtLayer* add_named_layer(
+    TrtSession* session, const TrtLayerParams* params, TrtTensor* const* inputs, int32_t count, const char* name) noexcept {
+    // TensorRT crashes on a null tensor.
+    const int32_t leading = leading_inputs(Enum{params->kind}, count);
+    if (count < leading || std::count(inputs, inputs + leading, nullptr) > 0) return nullptr;
+    ILayer* layer = add_layer(unwrap(session), *params, reinterpret_cast<ITensor* const*>(inputs), count);
+    if (!layer) return nullptr;
+    layer->setName(name);
+    for (int32_t index = leading; index < count; ++index) {
+        if (inputs[index]) layer->setInput(index, *unwrap(inputs[index]));
+    }
+    return wrap(layer);
+}
+
+bool build(TrtSession* handle, const TrtBuild* build) noexcept {
+    Session& session = unwrap(handle);
+    ProgressMonitor monitor(*build);
+    StreamWriter writer(*build);
+    std::unique_ptr<IBuilderConfig> config(session.builder->createBuilderConfig());
+    if (!config || !session.builder->setMaxThreads(build->threads)) return false;
+    config->setProgressMonitor(&monitor);
+    if (!build->tf32) config->clearFlag(BuilderFlag::kTF32);
+    if (build->range_count > 0) {
+        IOptimizationProfile* profile = session.builder->createOptimizationProfile();
+        auto set = [&](const TrtShapeRange& range) {
+            return profile->setDimensions(range.input, OptProfileSelector::kMIN, convert(range.min))
+                && profile->setDimensions(range.input, OptProfileSelector::kOPT, convert(range.opt))
+                && profile->setDimensions(range.input, OptProfileSelector::kMAX, convert(range.max));
+        };
+        if (!profile || !std::all_of(build->ranges, build->ranges + build->range_count, set)) return false;
+        if (config->addOptimizationProfile(profile) < 0) return false;
+    }
+    return session.builder->buildSerializedNetworkToStream(*session.network, *config, writer);
+}
+
+int32_t layer_count(TrtSession* session) noexcept { return unwrap(session).network->getNbLayers(); }
+TrtLayer* layer(TrtSession* session, int32_t index) noexcept { return wrap(unwrap(session).network->getLayer(index)); }
+const char* layer_name(TrtLayer* layer) noexcept { return unwrap(layer)->getName(); }
+
+bool read_params(TrtSession* session, TrtLayer* layer, TrtLayerParams* params) noexcept {
+    return read_layer(unwrap(session), *unwrap(layer), *params);
+}
+
+int32_t tensor_count(TrtSession* session, TrtLayer* layer, TrtList list) noexcept {
+    auto count = [&](auto& owner) { return list == TRT_INPUTS ? owner.getNbInputs() : owner.getNbOutputs(); };
+    return layer ? count(*unwrap(layer)) : count(*unwrap(session).network);
+}
+
+TrtTensor* tensor(TrtSession* session, TrtLayer* layer, TrtList list, int32_t index) noexcept {
+    auto get = [&](auto& owner) { return wrap(list == TRT_INPUTS ? owner.getInput(index) : owner.getOutput(index)); };
+    return layer ? get(*unwrap(layer)) : get(*unwrap(session).network);
+}
+
+TrtTensorInfo tensor_info(TrtTensor* tensor) noexcept {
+    const ITensor& own = *unwrap(tensor);
+    return {own.getName(), number(own.getType()), convert(own.getDimensions())};
+}
+
+}  // namespace
+
+extern "C" const TrtApi* TRTFORGE_API() {
+    static const TrtApi api = [] {
+        TrtApi api{};
+        api.create_logger = create_logger;
+        api.create_session = create_session;
+        api.destroy_session = destroy_session;
+        api.add_input = add_input;
+        api.name_dimension = name_dimension;
+        api.mark_output = mark_output;
+        api.add_layer = add_named_layer;
+        api.set_input = set_input;
+        api.build = build;
+        api.layer_count = layer_count;
+        api.layer = layer;
+        api.layer_name = layer_name;
+        api.read_layer = read_params;
+        api.tensor_count = tensor_count;
+        api.tensor = tensor;
+        api.tensor_info = tensor_info;
+        return api;
+    }();
+    return &api;
+}

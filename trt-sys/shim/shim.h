@@ -1,0 +1,133 @@
+// The C interface to TensorRT's C++ API. After a change, run `cargo xtask bindings`.
+//
+// Enumerations cross as TensorRT's own numbers. Strings that come back belong to TensorRT.
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct TrtLogger TrtLogger;
+typedef struct TrtSession TrtSession;
+typedef struct TrtLayer TrtLayer;
+typedef struct TrtTensor TrtTensor;
+
+typedef struct TrtDims {
+    // Negative if there are none, or TensorRT could not compute them.
+    int32_t rank;
+    int64_t lengths[8];
+} TrtDims;
+
+typedef struct TrtWeights {
+    int32_t data_type;
+    const void* values;
+    int64_t count;
+} TrtWeights;
+
+// The parameters of any layer. Each kind uses the fields that its TensorRT class has.
+typedef struct TrtLayerParams {
+    int32_t kind;
+    // The layer's main enumeration: its operation, function or mode.
+    int32_t operation;
+    // The right operand's operation, a padding or sample mode, or a coordinate transformation.
+    int32_t mode;
+    int32_t data_type;
+    int32_t axis;
+    uint32_t axes;
+    // Output channels, batch axes or k.
+    int64_t count;
+    int64_t groups;
+    // A loop's or conditional's number.
+    uint32_t region;
+    float alpha;
+    float beta;
+    int32_t rounding;
+    int32_t selector;
+    bool keep_dims;
+    bool exclusive;
+    bool reverse;
+    bool align_corners;
+    bool zero_is_placeholder;
+    TrtDims start;
+    // A shape, or a window's size.
+    TrtDims size;
+    TrtDims stride;
+    TrtDims dilation;
+    // Padding, or the transposes around a reshape.
+    TrtDims before;
+    TrtDims after;
+    int32_t scale_count;
+    float scales[8];
+    TrtWeights weights;
+    TrtWeights bias;
+} TrtLayerParams;
+
+typedef struct TrtTensorInfo {
+    const char* name;
+    int32_t data_type;
+    TrtDims dims;
+} TrtTensorInfo;
+
+typedef struct TrtShapeRange {
+    const char* input;
+    TrtDims min;
+    TrtDims opt;
+    TrtDims max;
+} TrtShapeRange;
+
+// Callbacks may come from any thread, and must not unwind.
+typedef void (*TrtMessageCallback)(void* context, int32_t code, const char* message);
+
+typedef struct TrtBuild {
+    bool tf32;
+    int32_t threads;
+    const TrtShapeRange* ranges;
+    size_t range_count;
+    void* context;
+    void (*phase_start)(void* context, const char* phase, const char* parent, int32_t steps);
+    // False cancels the build.
+    bool (*step_complete)(void* context, const char* phase, int32_t step);
+    void (*phase_finish)(void* context, const char* phase);
+    // Takes the next part of the engine. False stops the build.
+    bool (*write)(void* context, const void* bytes, size_t count);
+} TrtBuild;
+
+typedef enum TrtList { TRT_INPUTS, TRT_OUTPUTS } TrtList;
+
+typedef struct TrtApi {
+    // A logger is never freed, since TensorRT may keep it as its global one.
+    TrtLogger* (*create_logger)(TrtMessageCallback log, void* context);
+    // A builder and its network. `factory` is the library's createInferBuilder_INTERNAL.
+    TrtSession* (*create_session)(void* factory, TrtLogger* logger, TrtMessageCallback error, void* context);
+    void (*destroy_session)(TrtSession* session);
+
+    TrtTensor* (*add_input)(TrtSession* session, const TrtTensorInfo* info);
+    void (*name_dimension)(TrtTensor* input, int32_t axis, const char* name);
+    void (*mark_output)(TrtSession* session, TrtTensor* tensor, const char* name);
+    // Null if TensorRT refuses the layer, or a required input is null.
+    TrtLayer* (*add_layer)(
+        TrtSession* session, const TrtLayerParams* params, TrtTensor* const* inputs, int32_t count, const char* name);
+    void (*set_input)(TrtLayer* layer, int32_t index, TrtTensor* tensor);
+    bool (*build)(TrtSession* session, const TrtBuild* build);
+
+    int32_t (*layer_count)(TrtSession* session);
+    TrtLayer* (*layer)(TrtSession* session, int32_t index);
+    const char* (*layer_name)(TrtLayer* layer);
+    // Sets the fields that the layer uses. False if the shim does not know its kind.
+    bool (*read_layer)(TrtSession* session, TrtLayer* layer, TrtLayerParams* params);
+    // These two list a layer's tensors, or the network's if `layer` is null.
+    int32_t (*tensor_count)(TrtSession* session, TrtLayer* layer, TrtList list);
+    TrtTensor* (*tensor)(TrtSession* session, TrtLayer* layer, TrtList list, int32_t index);
+    TrtTensorInfo (*tensor_info)(TrtTensor* tensor);
+} TrtApi;
+
+const TrtApi* trtforge_api_rtx(void);
+const TrtApi* trtforge_api_enterprise(void);
+
+#ifdef __cplusplus
+}
+#endif

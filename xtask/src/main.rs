@@ -1,0 +1,96 @@
+//! Set-up, the test command and generated files. Run it as `cargo xtask`.
+
+mod bindings;
+mod demo;
+mod python;
+
+use std::env;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use clap::Parser;
+
+use python::Environment;
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Install TensorRT-RTX, download MiniLM, build its engine and run it on the CPU
+    Demo,
+    /// Install what the tests need and run them
+    Test {
+        /// Run only the tests whose names contain this
+        filter: Option<String>,
+    },
+    /// Run rustfmt, clippy, rustdoc, ruff and mypy
+    Lint,
+    /// Regenerate trt-sys/src/bindings.rs from the shim's header (needs libclang)
+    Bindings,
+}
+
+fn main() -> Result<()> {
+    match Task::parse() {
+        Task::Demo => demo::run(),
+        Task::Test { filter } => test(filter),
+        Task::Lint => lint(),
+        Task::Bindings => bindings::generate(),
+    }
+}
+
+fn root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is a folder of the workspace")
+}
+
+/// Where environments, downloads and generated cases go.
+fn scratch() -> PathBuf {
+    root().join("target/xtask")
+}
+
+fn cargo() -> Command {
+    let mut command = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
+    command.current_dir(root());
+    command
+}
+
+fn run(command: &mut Command) -> Result<()> {
+    let words: Vec<_> = [command.get_program()]
+        .into_iter()
+        .chain(command.get_args())
+        .map(|word| word.to_string_lossy())
+        .collect();
+    let line = words.join(" ");
+    eprintln!("$ {line}");
+    let status = command.status().with_context(|| format!("cannot start `{line}`"))?;
+    ensure!(status.success(), "`{line}` failed ({status})");
+    Ok(())
+}
+
+fn test(filter: Option<String>) -> Result<()> {
+    let python = Environment::with("test")?;
+    let cases = scratch().join("cases");
+    run(python.tool("python").arg("tests/generate").arg(&cases))?;
+    // The tests that need these wheels and cases are ignored by a plain `cargo test`.
+    let mut tests = cargo();
+    tests.args(["test", "--workspace", "--no-fail-fast", "--", "--include-ignored"]).args(filter);
+    run(python.activate(&mut tests).env("TRTFORGE_TEST_CASES", cases))
+}
+
+fn lint() -> Result<()> {
+    run(cargo().args(["fmt", "--all", "--check"]))?;
+    let clippy = |selection: &[&str]| {
+        run(cargo()
+            .args(["clippy", "--all-targets"])
+            .args(selection)
+            .args(["--", "--deny=warnings"]))
+    };
+    clippy(&["--workspace", "--all-features"])?;
+    for features in ["", "cuda", "tensorrt"] {
+        clippy(&["--no-default-features", "--features", features])?;
+    }
+    run(cargo().args(["doc", "--workspace", "--no-deps"]).env("RUSTDOCFLAGS", "--deny=warnings"))?;
+    let python = Environment::with("test")?;
+    run(python.tool("ruff").arg("check"))?;
+    run(python.tool("ruff").args(["format", "--check"]))?;
+    run(&mut python.tool("mypy"))
+}

@@ -1,0 +1,47 @@
+//! A Python environment with the pinned wheels.
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use crate::{root, run, scratch};
+
+pub struct Environment(PathBuf);
+
+impl Environment {
+    /// The environment, with `xtask/requirements/NAME.txt` installed.
+    pub fn with(name: &str) -> Result<Self> {
+        let environment = Self(scratch().join("python"));
+        if !environment.0.join("bin/pip").exists() {
+            run(Command::new("python3").args(["-m", "venv", "--clear"]).arg(&environment.0))
+                .context(
+                    "python3 with its venv module is needed (on Debian, the package python3-venv)",
+                )?;
+        }
+        let requirements = root().join(format!("xtask/requirements/{name}.txt"));
+        let (wanted, stamp) =
+            (fs::read(&requirements)?, environment.0.join(format!("installed-{name}.txt")));
+        if !fs::read(&stamp).is_ok_and(|installed| installed == wanted) {
+            run(environment
+                .tool("pip")
+                .args(["install", "--quiet", "--requirement"])
+                .arg(requirements))?;
+            fs::write(stamp, wanted)?;
+        }
+        Ok(environment)
+    }
+
+    /// One of the environment's programs, to run in the workspace's root.
+    pub fn tool(&self, name: &str) -> Command {
+        let mut command = Command::new(self.0.join("bin").join(name));
+        command.current_dir(root());
+        command
+    }
+
+    /// Lets trtforge find the wheels, as it would in an activated environment.
+    pub fn activate<'c>(&self, command: &'c mut Command) -> &'c mut Command {
+        command.env("VIRTUAL_ENV", &self.0)
+    }
+}
