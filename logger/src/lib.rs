@@ -29,7 +29,6 @@ pub use registry::{DEFAULT_LOGGER, DuplicateLogger, Loggers};
     strum::EnumString,
     strum::FromRepr,
     strum::VariantArray,
-    strum::VariantNames,
 )]
 #[strum(serialize_all = "kebab-case")]
 #[repr(i32)]

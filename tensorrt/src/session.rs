@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use trtforge_locate::{LibraryFile, Wanted};
 use trtforge_logger::{Logger, Severity};
-use trtforge_trt_sys::{Library, Product, TrtApi, TrtLogger, TrtSession};
+use trtforge_trt_sys::{Library, Product, TrtApi, TrtLogger, TrtSession, Version};
 
 use crate::codes::text;
 use crate::{Error, Result, call};
@@ -102,6 +102,10 @@ impl Session {
             library,
             errors,
         })
+    }
+
+    pub fn version(&self) -> Version {
+        self.library.version
     }
 
     /// What TensorRT has reported since the last call.

@@ -1,0 +1,60 @@
+//! The built-in converters: what each operator means, in TensorRT layers.
+//!
+//! Each file holds one family of operators and ends in the table that registers them.
+
+mod onnx;
+
+use std::error::Error;
+use std::ops::RangeBounds;
+
+use trtforge_graph::{OpKind, OpKinds};
+use trtforge_registry::{Converter, Outputs, Registry};
+
+use prelude::*;
+
+/// What every converter file needs.
+mod prelude {
+    pub use trtforge_layers::{ActivationType, LayerKind, ReduceOperation, SampleMode};
+    pub use trtforge_lower::{Builder, Result, Span, Value, decline, invalid, require};
+    pub use trtforge_registry::{Converter, Op, resolve_axes, resolve_axis};
+    pub use trtforge_tensor::{DType, Dim, Tensor};
+
+    pub(crate) use crate::row;
+}
+
+/// One row of a table. `operators` are separated by spaces.
+fn row<R: Outputs>(
+    operators: &str,
+    opsets: impl RangeBounds<u32>,
+    function: impl Fn(&Op, &Builder) -> Result<R> + Send + Sync + 'static,
+) -> Converter {
+    Converter::new(operators.split(' '), opsets, function).with_name("built-in")
+}
+
+/// Operators that share a place in the tree of op kinds.
+struct Family {
+    /// From below the root down to the family itself.
+    path: &'static [&'static str],
+    table: fn() -> Vec<Converter>,
+}
+
+/// Declares the built-in op kinds, and registers their converters at the default priority.
+pub fn register_builtins(
+    registry: &Registry,
+) -> std::result::Result<(), Box<dyn Error + Send + Sync>> {
+    let kinds = OpKinds::global();
+    for Family { path, table } in onnx::FAMILIES {
+        let family =
+            path.iter().try_fold(OpKind::ROOT, |parent, key| kinds.declare(key, parent))?;
+        for converter in table() {
+            for &kind in converter.kinds.iter().filter(|&&kind| kind != family) {
+                kinds.declare(&kind.key(), family)?;
+            }
+            registry.register(converter)?;
+        }
+    }
+    for (operator, _) in onnx::REDUCTIONS {
+        kinds.declare(operator, OpKind::named("Reduce"))?;
+    }
+    Ok(())
+}

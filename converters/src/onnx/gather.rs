@@ -1,0 +1,50 @@
+//! Operators that read elements by index.
+
+use trtforge_layers::GatherMode;
+
+use crate::prelude::*;
+
+/// TensorRT takes negative indices as they are, unless the axis is dynamic.
+fn usable_indices(b: &Builder, indices: &Value, lengths: &[Dim]) -> Result<Value> {
+    if indices.constant().is_none() && Dim::all_fixed(lengths).is_some() {
+        Ok(indices.clone())
+    } else {
+        b.from_start(indices, lengths)
+    }
+}
+
+fn along_axis(mode: GatherMode) -> impl Fn(&Op, &Builder) -> Result<Value> {
+    move |op, b| {
+        let [data, indices] = op.inputs()?;
+        let axis = op.axis_or("axis", 0, data.rank())?;
+        let indices = usable_indices(b, &indices, &data.shape()[axis..=axis])?;
+        b.layer(LayerKind::Gather { mode, axis, batch_dims: 0 }, &[&data, &indices])
+    }
+}
+
+/// The lengths of the axes of `data` that index tuples address, from `first` on.
+pub(super) fn addressed<'d>(data: &'d Value, tuples: &Value, first: usize) -> Result<&'d [Dim]> {
+    let Some(width) = tuples.shape().last() else { invalid!("the indices are a scalar") };
+    let Some(width) = width.fixed() else {
+        decline!("the index tuples have the dynamic length {width}; fix it with --shape")
+    };
+    match data.shape().get(first..first + width as usize) {
+        Some(lengths) if !lengths.is_empty() => Ok(lengths),
+        _ => invalid!("the index tuples {tuples} do not fit {data}"),
+    }
+}
+
+fn gather_nd(op: &Op, b: &Builder) -> Result<Value> {
+    let [data, indices] = op.inputs()?;
+    let batch_dims = op.attribute_or("batch_dims", 0)?;
+    let indices = usable_indices(b, &indices, addressed(&data, &indices, batch_dims)?)?;
+    b.layer(LayerKind::Gather { mode: GatherMode::Nd, axis: 0, batch_dims }, &[&data, &indices])
+}
+
+pub fn table() -> Vec<Converter> {
+    vec![
+        row("Gather", 1.., along_axis(GatherMode::Default)),
+        row("GatherElements", 11.., along_axis(GatherMode::Element)),
+        row("GatherND", 11.., gather_nd),
+    ]
+}

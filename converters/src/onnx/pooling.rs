@@ -1,0 +1,182 @@
+//! Pooling, on TensorRT's layer where it can, and otherwise one axis at a time.
+
+use trtforge_layers::{PaddingMode, Pooling, PoolingType, Window};
+
+use super::in_float32;
+use super::window::{padding_of, read_window, with_padding};
+use crate::prelude::*;
+
+struct Pool<'b> {
+    b: &'b Builder,
+    window: Window,
+    /// The padding that the model asks for.
+    asked: Vec<(Dim, Dim)>,
+    /// The same, and at the end what `ceil_mode` needs for its last window.
+    padding: Vec<(Dim, Dim)>,
+}
+
+impl<'b> Pool<'b> {
+    fn read(op: &Op, b: &'b Builder, x: &Value) -> Result<Self> {
+        let window = read_window(op, x, op.attribute("kernel_shape")?)?;
+        let asked = padding_of(&window, x);
+        let mut padding = asked.clone();
+        if op.attribute_or("ceil_mode", false)?
+            && window.padding.mode == PaddingMode::ExplicitRoundDown
+        {
+            for (axis, (_, after)) in padding.iter_mut().enumerate() {
+                // Less than a window of padding drops the windows that would start in it.
+                *after = (&*after + window.stride[axis] - 1).min(window.extent(axis) - 1);
+            }
+        }
+        Ok(Self { b, window, asked, padding })
+    }
+
+    /// The window for TensorRT's layer, if that can take it with this padding.
+    fn native(&self, x: &Value, padding: &[(Dim, Dim)]) -> Option<Window> {
+        let window = &self.window;
+        let fits = |(axis, (before, after)): (usize, &(Dim, Dim))| {
+            window.dilation[axis] == 1 && before.max(after).is_at_most(window.size[axis] - 1)
+        };
+        if !x.dtype().is_float() || window.size.len() > 3 || !padding.iter().enumerate().all(fits) {
+            return None;
+        }
+        with_padding(window, padding).or_else(|| (padding == self.asked).then(|| window.clone()))
+    }
+
+    /// The elements of each window along one spatial axis, on a new axis after it.
+    fn taps(&self, padded: &Value, axis: usize) -> Result<Value> {
+        let (b, window) = (self.b, &self.window);
+        let count =
+            (&padded.shape()[axis + 2] - window.extent(axis)).floor_div(window.stride[axis]) + 1;
+        require!(!count.is_at_most(0), "the window {:?} is larger than the input", window.size);
+        let starts =
+            b.mul(b.positions(&[count.max(0), 1.into()], 0, DType::Int32)?, window.stride[axis])?;
+        let offsets = b.mul(b.iota(window.size[axis], DType::Int32)?, window.dilation[axis])?;
+        b.gather(padded, &b.add(starts, offsets)?, axis + 2)
+    }
+
+    fn reduce(&self, operation: ReduceOperation, padded: Value) -> Result<Value> {
+        (0..self.window.size.len()).try_fold(padded, |x, axis| {
+            self.b.reduce(operation, &self.taps(&x, axis)?, &[axis + 3], false)
+        })
+    }
+
+    fn average(&self, x: &Value, includes_padding: bool) -> Result<Value> {
+        let b = self.b;
+        let layer = |x: &Value, window: Window, excludes: bool| {
+            b.pool(
+                x,
+                Pooling {
+                    function: PoolingType::Average,
+                    window,
+                    average_excludes_padding: excludes,
+                },
+            )
+        };
+        let is_symmetric = self.padding == self.asked
+            && self.padding.iter().all(|(before, after)| before == after);
+        if let Some(window) =
+            self.native(x, &self.padding).filter(|_| !includes_padding || is_symmetric)
+        {
+            return layer(x, window, !includes_padding);
+        }
+        // Padding that counts becomes part of the input, and the rest never counts.
+        let (mut x, mut rest) = (x.clone(), self.padding.clone());
+        if includes_padding {
+            x = b.pad(&x, &self.asked, 0)?;
+            rest = rest
+                .iter()
+                .zip(&self.asked)
+                .map(|(all, asked)| (&all.0 - &asked.0, &all.1 - &asked.1))
+                .collect();
+            if let Some(window) = self.native(&x, &rest) {
+                return layer(&x, window, true);
+            }
+        }
+        in_float32(b, &x, |x| {
+            let ones = b.with_rank(&b.full(&x.shape()[2..], DType::Float32, 1)?, x.rank())?;
+            let sum = |x: &Value| self.reduce(ReduceOperation::Sum, b.pad(x, &rest, 0)?);
+            b.div(sum(x)?, sum(&ones)?)
+        })
+    }
+
+    fn padded_for_max(&self, x: &Value) -> Result<Value> {
+        match x.dtype().integer_range() {
+            Some((lowest, _)) => self.b.pad(x, &self.padding, lowest),
+            None => self.b.pad(x, &self.padding, f64::NEG_INFINITY),
+        }
+    }
+
+    /// The flat index of the first largest element of each window.
+    fn indices_of_max(&self, x: &Value) -> Result<Value> {
+        let b = self.b;
+        let mut values = self.padded_for_max(x)?;
+        let mut indices = b.pad(
+            &b.reshape(&b.iota(x.volume(), DType::Int64)?, x.shape())?,
+            &self.padding,
+            i64::MAX,
+        )?;
+        for axis in 0..self.window.size.len() {
+            let taps = self.taps(&values, axis)?;
+            let largest = b.reduce(ReduceOperation::Max, &taps, &[axis + 3], true)?;
+            let candidates =
+                b.select(&b.less(&taps, &largest)?, i64::MAX, self.taps(&indices, axis)?)?;
+            indices = b.reduce(ReduceOperation::Min, &candidates, &[axis + 3], false)?;
+            values = b.squeeze(&largest, &[axis + 3])?;
+        }
+        Ok(indices)
+    }
+}
+
+/// Turns flat indices into those of an image whose spatial axes are stored in reverse.
+fn column_major(b: &Builder, indices: &Value, image: &[Dim]) -> Result<Value> {
+    let (mut rest, mut reversed) = (indices.clone(), b.typed(0, DType::Int64)?);
+    for length in image.iter().rev() {
+        reversed = b.add(b.mul(reversed, length)?, b.remainder(&rest, length)?)?;
+        rest = b.div(rest, length)?;
+    }
+    b.add(b.mul(rest, image.iter().product::<Dim>())?, reversed)
+}
+
+fn max_pool(op: &Op, b: &Builder) -> Result<[Option<Value>; 2]> {
+    let x = op.input(0)?;
+    let (pool, is_column_major) =
+        (Pool::read(op, b, &x)?, op.attribute_or("storage_order", false)?);
+    let largest = match pool.native(&x, &pool.padding) {
+        Some(window) => b.pool(
+            &x,
+            Pooling { function: PoolingType::Max, window, average_excludes_padding: true },
+        )?,
+        None => pool.reduce(ReduceOperation::Max, pool.padded_for_max(&x)?)?,
+    };
+    let indices = match op.wants_output(1) {
+        true if is_column_major => {
+            Some(column_major(b, &pool.indices_of_max(&x)?, &x.shape()[2..])?)
+        }
+        true => Some(pool.indices_of_max(&x)?),
+        false => None,
+    };
+    Ok([Some(largest), indices])
+}
+
+fn average_pool(op: &Op, b: &Builder) -> Result<Value> {
+    let x = op.input(0)?;
+    Pool::read(op, b, &x)?.average(&x, op.attribute_or("count_include_pad", false)?)
+}
+
+fn spatial_axes(x: &Value) -> Vec<usize> {
+    (2..x.rank()).collect()
+}
+
+fn global(operation: ReduceOperation) -> impl Fn(&Op, &Builder) -> Result<Value> {
+    move |op, b| op.input(0).and_then(|x| b.reduce(operation, &x, &spatial_axes(&x), true))
+}
+
+pub fn table() -> Vec<Converter> {
+    vec![
+        row("AveragePool", 1.., average_pool),
+        row("GlobalAveragePool", 1.., global(ReduceOperation::Avg)),
+        row("GlobalMaxPool", 1.., global(ReduceOperation::Max)),
+        row("MaxPool", 1.., max_pool),
+    ]
+}

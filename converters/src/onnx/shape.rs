@@ -1,0 +1,115 @@
+//! Operators that read or change a shape and keep every element.
+
+use trtforge_layers::Shuffle;
+
+use super::shape_input;
+use crate::prelude::*;
+
+fn shape(op: &Op, _: &Builder) -> Result<Value> {
+    let x = op.input(0)?;
+    let rank = x.rank() as i64;
+    let position = |name: &str, default: i64| -> Result<usize> {
+        let axis = op.attribute_or(name, default)?;
+        Ok(if axis < 0 { axis + rank } else { axis }.clamp(0, rank) as usize)
+    };
+    Ok(Value::from_dims(
+        x.shape().get(position("start", 0)?..position("end", rank)?).unwrap_or_default(),
+    ))
+}
+
+fn reshape(op: &Op, b: &Builder) -> Result<Value> {
+    let x = op.input(0)?;
+    let rules = Shuffle {
+        zero_is_placeholder: !op.attribute_or("allowzero", false)?,
+        ..Shuffle::default()
+    };
+    let shape = op.input(1)?;
+    let target = b.elements(&shape)?;
+    // Only TensorRT can tell whether such a length turns out to be the wildcard.
+    if target.iter().any(|dim| *dim != -1 && dim.bounds().contains(-1)) {
+        return b.layer(
+            LayerKind::Shuffle(Shuffle { reshape: trtforge_layers::Reshape::Input, ..rules }),
+            &[&x, &shape],
+        );
+    }
+    b.reshape(&x, &rules.resolve(x.shape(), &target)?)
+}
+
+fn flatten(op: &Op, b: &Builder) -> Result<Value> {
+    let x = op.input(0)?;
+    let axis = op.attribute_or("axis", 1)?;
+    let axis = if axis == x.rank() as i64 { x.rank() } else { resolve_axis(axis, x.rank())? };
+    let (outer, inner) = x.shape().split_at(axis);
+    b.reshape(&x, &[outer.iter().product(), inner.iter().product()])
+}
+
+fn squeeze(op: &Op, b: &Builder) -> Result<Value> {
+    let x = op.input(0)?;
+    if let Some(axes) = op.integers("axes", 1)?.filter(|axes| !axes.is_empty()) {
+        return b.squeeze(&x, &resolve_axes(&axes, x.rank())?);
+    }
+    if let Some(dim) = x.shape().iter().find(|dim| **dim != 1 && !dim.differs_from(1)) {
+        decline!(
+            "it has no `axes`, so its rank depends on whether {dim} is 1; list the axes, or rule that out with --shape"
+        );
+    }
+    b.squeeze(&x, &(0..x.rank()).filter(|&axis| x.shape()[axis] == 1).collect::<Vec<_>>())
+}
+
+fn unsqueeze(op: &Op, b: &Builder) -> Result<Value> {
+    let x = op.input(0)?;
+    let Some(axes) = op.integers("axes", 1)? else { invalid!("it has no `axes`") };
+    b.unsqueeze(&x, &resolve_axes(&axes, x.rank() + axes.len())?)
+}
+
+fn transpose(op: &Op, b: &Builder) -> Result<Value> {
+    let x = op.input(0)?;
+    b.transpose(&x, &op.attribute_or("perm", (0..x.rank()).rev().collect::<Vec<_>>())?)
+}
+
+fn tile(op: &Op, b: &Builder) -> Result<Value> {
+    let (x, repeats) = (op.input(0)?, shape_input(b, &op.input(1)?)?);
+    require!(repeats.len() == x.rank(), "{x} has {} repeats", repeats.len());
+    let spans: Vec<_> = x
+        .shape()
+        .iter()
+        .zip(&repeats)
+        .map(|(length, times)| Span::new(0, length * times))
+        .collect();
+    b.sample(&x, &spans, SampleMode::Wrap, None)
+}
+
+fn concat(op: &Op, b: &Builder) -> Result<Value> {
+    b.concat(&op.inputs_from(0)?, resolve_axis(op.attribute("axis")?, op.input(0)?.rank())?)
+}
+
+fn dropout(op: &Op, b: &Builder) -> Result<[Option<Value>; 2]> {
+    let (x, ratio) = (op.input(0)?, op.optional_input(1));
+    op.ignore(&["ratio", "seed"]);
+    let drops_nothing = ratio.is_some_and(|ratio| ratio.is_all(0.0));
+    if !op.optional_input(2).is_none_or(|training| drops_nothing || training.is_all(0.0)) {
+        decline!(
+            "input `training_mode` is not a constant false; export the model in evaluation mode"
+        );
+    }
+    let mask_type = if op.opset() < 10 { x.dtype() } else { DType::Bool };
+    let mask = op.wants_output(1).then(|| b.full(x.shape(), mask_type, 1)).transpose()?;
+    Ok([Some(x), mask])
+}
+
+pub fn table() -> Vec<Converter> {
+    vec![
+        row("Concat", 4.., concat),
+        row("Dropout", 7.., dropout),
+        row("Expand", 8.., |op, b| b.expand(&op.input(0)?, &shape_input(b, &op.input(1)?)?)),
+        row("Flatten", 1.., flatten),
+        row("Identity", 1.., |op, _| op.input(0)),
+        row("Reshape", 5.., reshape),
+        row("Shape", 1.., shape),
+        row("Size", 1.., |op, _| Ok(Value::from_dim(op.input(0)?.volume()))),
+        row("Squeeze", 1.., squeeze),
+        row("Tile", 6.., tile),
+        row("Transpose", 1.., transpose),
+        row("Unsqueeze", 1.., unsqueeze),
+    ]
+}

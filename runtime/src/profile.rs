@@ -1,0 +1,347 @@
+//! The shapes that each input may have: the model's declarations, narrowed by the user's options.
+
+use std::collections::{BTreeSet, HashMap};
+
+use trtforge_graph::{DeclaredDim, Model, ValueInfo};
+use trtforge_tensor::{Bounds, DType, ShapeText, Tensor};
+
+use crate::{Range, Result, Shape, ShapeOptions, misfit};
+
+const LONGEST: usize = Bounds::LENGTH.max as usize;
+
+/// What to do with a length that neither the model nor an option gives.
+#[derive(Clone, Copy)]
+pub enum Unbounded<'t> {
+    /// An engine needs bounds, so this is an error that prints the options to add.
+    Refuse,
+    /// Allow any positive length.
+    Allow,
+    /// Take it from these tensors, one for each input.
+    From(&'t [Tensor]),
+}
+
+#[derive(Clone, Debug)]
+pub struct Length {
+    pub range: Range<usize>,
+    /// Lengths with one name are equal.
+    pub name: Option<String>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Input {
+    pub name: String,
+    pub dtype: DType,
+    pub lengths: Vec<Length>,
+}
+
+impl Input {
+    pub fn range(&self) -> Range<Shape> {
+        let shape = |pick: fn(&Range<usize>) -> usize| {
+            Shape(self.lengths.iter().map(|length| pick(&length.range)).collect())
+        };
+        Range {
+            min: shape(|range| range.min),
+            opt: shape(|range| range.opt),
+            max: shape(|range| range.max),
+        }
+    }
+
+    pub fn is_dynamic(&self) -> bool {
+        self.lengths.iter().any(|length| length.range.min != length.range.max)
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Profile {
+    /// In the model's order.
+    pub inputs: Vec<Input>,
+}
+
+pub(crate) fn quoted<'n>(names: impl IntoIterator<Item = &'n str>) -> String {
+    let names: Vec<String> = names.into_iter().map(|name| format!("`{name}`")).collect();
+    if names.is_empty() { "none".into() } else { names.join(", ") }
+}
+
+/// An input whose lengths are being settled.
+struct Draft<'m> {
+    name: &'m str,
+    dtype: DType,
+    declared: Vec<DeclaredDim>,
+    ranges: Vec<Option<Range<usize>>>,
+}
+
+/// The range of each named length, and the option that gave it.
+type NamedRanges = HashMap<String, (Range<usize>, String)>;
+
+fn settle(named: &mut NamedRanges, name: &str, range: Range<usize>, option: &str) -> Result<()> {
+    let (earlier, source) =
+        named.entry(name.to_owned()).or_insert_with(|| (range, option.to_owned()));
+    if *earlier != range {
+        misfit!(
+            "the model has one length `{name}`, which {source} makes {earlier} and {option} makes {range}"
+        );
+    }
+    Ok(())
+}
+
+fn check_range(range: Range<usize>, option: &str) -> Result<()> {
+    if !(range.min <= range.opt && range.opt <= range.max && range.max <= LONGEST) {
+        misfit!("{option} has the range {range}, and needs MIN <= OPT <= MAX <= {LONGEST}");
+    }
+    Ok(())
+}
+
+impl<'m> Draft<'m> {
+    fn new(
+        info: &'m ValueInfo,
+        given: Option<&Range<Shape>>,
+        sample: Option<&Tensor>,
+        named: &mut NamedRanges,
+    ) -> Result<Self> {
+        let name = &info.name;
+        let Some(declared) = &info.declared else {
+            misfit!(
+                "input `{name}` is not a tensor of a known type, which is all that an engine takes"
+            )
+        };
+        let rank = given.map(|range| range.opt.0.len()).or(sample.map(Tensor::rank));
+        let Some(dims) =
+            declared.shape.clone().or(rank.map(|rank| vec![DeclaredDim::Unknown; rank]))
+        else {
+            misfit!(
+                "the model gives input `{name}` no shape; add --shape {name}=1x3x224x224, with its lengths"
+            )
+        };
+        let fixed = |dim: &DeclaredDim| {
+            if let DeclaredDim::Fixed(length) = dim { Some(Range::exactly(*length)) } else { None }
+        };
+        let mut draft = Self {
+            name,
+            dtype: declared.dtype,
+            ranges: dims.iter().map(fixed).collect(),
+            declared: dims,
+        };
+        if let Some(given) = given {
+            draft.apply(given, named)?;
+        }
+        Ok(draft)
+    }
+
+    fn apply(&mut self, given: &Range<Shape>, named: &mut NamedRanges) -> Result<()> {
+        let option = format!("--shape {}={given}", self.name);
+        let declared = ShapeText(&self.declared);
+        if [&given.min, &given.opt, &given.max]
+            .iter()
+            .any(|shape| shape.0.len() != self.declared.len())
+        {
+            misfit!(
+                "{option} does not have the {} axes of the model's {declared}",
+                self.declared.len()
+            );
+        }
+        for (axis, dim) in self.declared.iter().enumerate() {
+            let range = given.map(|shape| shape.0[axis]);
+            check_range(range, &option)?;
+            if *self.ranges[axis].get_or_insert(range) != range {
+                misfit!(
+                    "{option} does not fit the model's {declared}, where axis {axis} is fixed at {dim}"
+                );
+            }
+            if let DeclaredDim::Named(name) = dim {
+                settle(named, name, range, &option)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The options that would bound it.
+    fn missing_options(&self) -> Vec<String> {
+        let open: Vec<&DeclaredDim> = self
+            .declared
+            .iter()
+            .zip(&self.ranges)
+            .filter(|(_, range)| range.is_none())
+            .map(|(dim, _)| dim)
+            .collect();
+        let quote = |word: String| match word
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || "_-.:=/".contains(c))
+        {
+            true => word,
+            false => format!("'{}'", word.replace('\'', "'\\''")),
+        };
+        if !open.contains(&&DeclaredDim::Unknown) {
+            return open
+                .iter()
+                .map(|name| format!("--dim {}", quote(format!("{name}=MIN:OPT:MAX"))))
+                .collect();
+        }
+        let shape = |blank: &str, pick: fn(&Range<usize>) -> usize| {
+            self.ranges
+                .iter()
+                .map(|range| range.as_ref().map_or(blank.into(), |range| pick(range).to_string()))
+                .collect::<Vec<_>>()
+                .join("x")
+        };
+        let shapes = [shape("MIN", |r| r.min), shape("OPT", |r| r.opt), shape("MAX", |r| r.max)];
+        vec![format!("--shape {}", quote(format!("{}={}", self.name, shapes.join(":"))))]
+    }
+}
+
+impl Profile {
+    pub fn resolve(model: &Model, options: &ShapeOptions, unbounded: Unbounded) -> Result<Self> {
+        let infos: Vec<&ValueInfo> = model.graph.inputs.iter().map(|&id| &model[id]).collect();
+        let mut named = named_by_dims(&infos, options)?;
+        let mut given = HashMap::new();
+        for option in &options.shapes {
+            if !infos.iter().any(|info| info.name == option.name) {
+                misfit!(
+                    "--shape names `{}`, and the model's inputs are {}",
+                    option.name,
+                    quoted(infos.iter().map(|info| &*info.name))
+                );
+            }
+            if given
+                .insert(&option.name, &option.value)
+                .is_some_and(|earlier| *earlier != option.value)
+            {
+                misfit!("--shape gives input `{}` two shapes", option.name);
+            }
+        }
+        let sample = |index: usize| {
+            if let Unbounded::From(tensors) = unbounded { tensors.get(index) } else { None }
+        };
+        let draft = |index: usize| {
+            Draft::new(
+                infos[index],
+                given.get(&infos[index].name).copied(),
+                sample(index),
+                &mut named,
+            )
+        };
+        let mut drafts = (0..infos.len()).map(draft).collect::<Result<Vec<_>>>()?;
+
+        for (index, draft) in drafts.iter_mut().enumerate() {
+            for (axis, (dim, range)) in draft.declared.iter().zip(&mut draft.ranges).enumerate() {
+                let default = match unbounded {
+                    Unbounded::Refuse => None,
+                    Unbounded::Allow => Some(Range { min: 1, opt: 1, max: LONGEST }),
+                    // A sample of another rank is reported when the inputs are checked.
+                    Unbounded::From(_) => Some(Range::exactly(
+                        sample(index)
+                            .and_then(|tensor| tensor.shape().get(axis).copied())
+                            .unwrap_or(1),
+                    )),
+                };
+                let by_name = if let DeclaredDim::Named(name) = dim {
+                    named.get(name).map(|known| known.0)
+                } else {
+                    None
+                };
+                *range = range.or(by_name).or(default);
+            }
+        }
+        refuse_open_lengths(&drafts)?;
+        let input = |draft: Draft| {
+            let name = |dim: DeclaredDim| {
+                if let DeclaredDim::Named(name) = dim { Some(name) } else { None }
+            };
+            let lengths = draft.declared.into_iter().zip(draft.ranges.into_iter().flatten());
+            Input {
+                name: draft.name.to_owned(),
+                dtype: draft.dtype,
+                lengths: lengths.map(|(dim, range)| Length { range, name: name(dim) }).collect(),
+            }
+        };
+        let profile = Self { inputs: drafts.into_iter().map(input).collect() };
+        if let Unbounded::From(tensors) = unbounded {
+            profile.check(tensors)?;
+        }
+        Ok(profile)
+    }
+
+    /// Checks one tensor for each input, as an engine would.
+    pub fn check(&self, tensors: &[Tensor]) -> Result<()> {
+        if tensors.len() != self.inputs.len() {
+            misfit!("the model has {} inputs, not {}", self.inputs.len(), tensors.len());
+        }
+        let mut named = HashMap::new();
+        for (input, tensor) in self.inputs.iter().zip(tensors) {
+            let (name, shape) = (&input.name, ShapeText(tensor.shape()));
+            if tensor.dtype() != input.dtype {
+                misfit!(
+                    "input `{name}` is {}, and the model takes {}",
+                    tensor.dtype(),
+                    input.dtype
+                );
+            }
+            if tensor.rank() != input.lengths.len() {
+                misfit!(
+                    "input `{name}` has the shape {shape}, and the model takes {} axes",
+                    input.lengths.len()
+                );
+            }
+            for (axis, (length, &actual)) in input.lengths.iter().zip(tensor.shape()).enumerate() {
+                if !(length.range.min..=length.range.max).contains(&actual) {
+                    let Range { min, max, .. } = length.range;
+                    let allowed =
+                        if min == max { min.to_string() } else { format!("from {min} to {max}") };
+                    misfit!(
+                        "input `{name}` has the shape {shape}, and its axis {axis} must be {allowed}"
+                    );
+                }
+                let Some(symbol) = &length.name else { continue };
+                let (earlier, owner) = *named.entry(symbol).or_insert((actual, name));
+                if earlier != actual {
+                    misfit!(
+                        "the model has one length `{symbol}`, which is {earlier} in input `{owner}` and {actual} in input `{name}`"
+                    );
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+fn named_by_dims(infos: &[&ValueInfo], options: &ShapeOptions) -> Result<NamedRanges> {
+    let dims = infos.iter().filter_map(|info| info.declared.as_ref()?.shape.as_ref()).flatten();
+    let names: BTreeSet<&str> = dims
+        .filter_map(
+            |dim| if let DeclaredDim::Named(name) = dim { Some(name.as_str()) } else { None },
+        )
+        .collect();
+    let mut named = NamedRanges::new();
+    for dim in &options.dims {
+        if !names.contains(dim.name.as_str()) {
+            misfit!(
+                "--dim names `{}`, and the named lengths of the model's inputs are {}",
+                dim.name,
+                quoted(names)
+            );
+        }
+        let option = format!("--dim {}={}", dim.name, dim.value);
+        check_range(dim.value, &option)?;
+        settle(&mut named, &dim.name, dim.value, &option)?;
+    }
+    Ok(named)
+}
+
+fn refuse_open_lengths(drafts: &[Draft]) -> Result<()> {
+    let (mut inputs, mut options) = (Vec::new(), Vec::new());
+    for draft in drafts.iter().filter(|draft| draft.ranges.contains(&None)) {
+        inputs.push(format!("`{}` {}", draft.name, ShapeText(&draft.declared)));
+        for option in draft.missing_options() {
+            if !options.contains(&option) {
+                options.push(option);
+            }
+        }
+    }
+    if !inputs.is_empty() {
+        misfit!(
+            "an engine needs bounds for the dynamic inputs {}; add, with numbers: {}",
+            inputs.join(", "),
+            options.join(" ")
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,69 @@
+//! `trtforge build`.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::Result;
+use trtforge_logger::Logger;
+
+use super::{Status, model};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    model: model::Args,
+    /// The engine file. An existing one is replaced only by a complete engine
+    #[arg(short, long, value_name = "FILE")]
+    output: PathBuf,
+    /// Write the build's times and sizes as JSON
+    #[arg(long, value_name = "FILE")]
+    report: Option<PathBuf>,
+    /// Reuse no earlier build (none is reused in any case)
+    #[arg(long)]
+    no_cache: bool,
+}
+
+#[cfg(feature = "tensorrt")]
+pub fn run(args: &Args, logger: Arc<dyn Logger>) -> Result<Status> {
+    use trtforge_runtime::OutputFile;
+
+    use super::engine::Job;
+    use super::terminal::{note, say};
+
+    let job = Job::start(&args.model, logger, crate::Unbounded::Refuse)?;
+    let mut engine = OutputFile::create(&args.output, &job.model.files)?;
+    let report =
+        args.report.as_ref().map(|path| OutputFile::create(path, &job.model.files)).transpose()?;
+    let absolute = |path: &PathBuf| path.canonicalize().or_else(|_| std::path::absolute(path)).ok();
+    anyhow::ensure!(
+        args.report.as_ref().and_then(absolute) != absolute(&args.output),
+        "--report and --output name the same file"
+    );
+    for (name, own, widened) in job.compiled.widened_ports() {
+        note(format_args!(
+            "note: TensorRT has no {own} inputs or outputs, so `{name}` is {widened} in the engine"
+        ));
+    }
+
+    let (version, layers) = (job.version(), job.compiled.network.layers.len());
+    let times = job.build(&mut engine)?;
+    let bytes = engine.commit()?;
+    let (convert_s, build_s) = (times.convert.as_secs_f64(), times.build.as_secs_f64());
+    if let Some(report) = report {
+        let figures = serde_json::json!({
+            "convert_s": convert_s, "build_s": build_s, "layers": layers, "engine_bytes": bytes, "tensorrt": version.to_string(),
+        });
+        report.finish(format!("{figures:#}\n").as_bytes())?;
+    }
+    say(format_args!(
+        "Wrote {} ({}): {layers} layers, converted in {convert_s:.2} s, built by {version} in {build_s:.2} s.",
+        args.output.display(),
+        indicatif::DecimalBytes(bytes),
+    ))?;
+    Ok(Status::Done)
+}
+
+#[cfg(not(feature = "tensorrt"))]
+pub fn run(_: &Args, _: Arc<dyn Logger>) -> Result<Status> {
+    anyhow::bail!("this trtforge cannot build engines; compile it with `--features tensorrt`")
+}

@@ -1,0 +1,64 @@
+//! `trtforge ops`.
+
+use anyhow::Result;
+use serde_json::{Value, json};
+use trtforge_graph::{OpKind, OpKinds};
+use trtforge_registry::{Converter, DEFAULT_PRIORITY};
+
+use super::Status;
+use super::terminal::{say, say_json};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Print the list as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+/// From the broadest down, without the root.
+fn families(kind: OpKind) -> Vec<String> {
+    let lineage = OpKinds::global().lineage(kind);
+    lineage
+        .iter()
+        .rev()
+        .filter(|&&own| own != OpKind::ROOT && own != kind)
+        .map(OpKind::to_string)
+        .collect()
+}
+
+fn converter_json(converter: &Converter) -> Value {
+    let last = Some(converter.opsets.last).filter(|&last| last != u32::MAX);
+    json!({ "name": converter.name, "priority": converter.priority, "first_opset": converter.opsets.first, "last_opset": last })
+}
+
+fn converter_text(converter: &Converter) -> String {
+    match converter.priority {
+        DEFAULT_PRIORITY => format!("{} {}", converter.name, converter.opsets),
+        priority => format!("{} {} (priority {priority})", converter.name, converter.opsets),
+    }
+}
+
+pub fn run(args: &Args) -> Result<Status> {
+    let list = crate::converters()?.list();
+    if args.json {
+        let rows = list.iter().map(|(kind, converters)| {
+            let converters: Value =
+                converters.iter().map(|converter| converter_json(converter)).collect();
+            json!({ "op": kind.to_string(), "families": families(*kind), "converters": converters })
+        });
+        return say_json(&rows.collect()).map(|()| Status::Done);
+    }
+    let width = list.iter().map(|(kind, _)| kind.key().len()).max().unwrap_or(0);
+    say(format_args!("{:width$}  {:24}  CONVERTERS AND OPSETS", "OPERATOR", "FAMILY"))?;
+    for (kind, converters) in &list {
+        let converters: Vec<String> =
+            converters.iter().map(|converter| converter_text(converter)).collect();
+        say(format_args!(
+            "{:width$}  {:24}  {}",
+            kind.key(),
+            families(*kind).join(" > "),
+            converters.join(", ")
+        ))?;
+    }
+    Ok(Status::Done)
+}
