@@ -170,6 +170,12 @@ impl Builder {
             }
             _ => native(&wide, carrier)?,
         };
+        if let Some((low, high)) =
+            to.integer_range().filter(|_| x.dtype.is_float() && to.bits() < 8)
+        {
+            let fits = self.equal(self.clamp(&converted, low, high)?, &converted)?;
+            return Ok(self.select(&fits, &converted, 0)?.relabelled(to));
+        }
         let source_range =
             if x.dtype == DType::Bool { Some((0, 1)) } else { x.dtype.integer_range() };
         let fits = source_range

@@ -1,15 +1,17 @@
 //! Loops and conditionals.
 
-use trtforge_layers::{LayerKind, LoopOutput, Operand, Region, TripLimit, infer};
+use trtforge_layers::{LayerKind, LoopOutput, Operand, Region, SampleMode, TripLimit, infer};
 use trtforge_tensor::Dim;
 
 use crate::value::Content;
-use crate::{Builder, Error, Result, Value, decline, require};
+use crate::{Builder, Error, Result, Span, Value, decline, require};
 
 /// A conditional that is being built.
 pub struct Branch<'b> {
     builder: &'b Builder,
     region: Region,
+    /// 1 or 0, if the condition follows from shapes.
+    known_condition: Option<Dim>,
 }
 
 /// A loop that is being built. Its body is whatever is computed from its recurrences and iterators.
@@ -28,7 +30,11 @@ impl Builder {
     pub fn branch(&self, condition: &Value) -> Result<Branch<'_>> {
         let region = self.new_region();
         self.layer_outputs(LayerKind::Condition(region), &[Some(&self.reshape(condition, &[])?)])?;
-        Ok(Branch { builder: self, region })
+        Ok(Branch {
+            builder: self,
+            region,
+            known_condition: condition.known_elements().and_then(|mut elements| elements.pop()),
+        })
     }
 
     /// Starts a loop, which needs a count, a condition or both.
@@ -54,7 +60,32 @@ impl Branch<'_> {
 
     /// The result of whichever branch is taken.
     pub fn join(&self, then: &Value, otherwise: &Value) -> Result<Value> {
-        self.builder.layer(LayerKind::ConditionalOutput(self.region), &[then, otherwise])
+        let (b, kind) = (self.builder, LayerKind::ConditionalOutput(self.region));
+        let pairs = || then.shape.iter().zip(otherwise.shape());
+        let shares_dynamic_length = pairs().any(|(a, b)| a == b && a.fixed().is_none());
+        if then.shape == otherwise.shape || then.rank() != otherwise.rank() {
+            return b.layer(kind, &[then, otherwise]);
+        }
+        // Where shapes decide the branch, they decide the result's shape too. Both results are
+        // padded to one shape, which TensorRT handles far better than two.
+        match &self.known_condition {
+            Some(holds) => {
+                let padded = |x: &Value| {
+                    let room =
+                        pairs().zip(x.shape()).map(|((a, b), own)| (Dim::from(0), a.max(b) - own));
+                    b.pad(x, &room.collect::<Vec<_>>(), 0)
+                };
+                let either = b.layer(kind, &[&padded(then)?, &padded(otherwise)?])?;
+                let spans: Vec<_> =
+                    pairs().map(|(a, b)| Span::new(0, holds.select(a, b).max(0))).collect();
+                b.sample(&either, &spans, SampleMode::StrictBounds, None)
+            }
+            None if shares_dynamic_length => decline!(
+                "data decides between results of the shapes {then} and {otherwise}, and TensorRT-RTX does not build \
+                 that with another dynamic length; give both branches one shape, or fix the length with --shape"
+            ),
+            None => b.layer(kind, &[then, otherwise]),
+        }
     }
 }
 

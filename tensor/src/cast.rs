@@ -90,6 +90,18 @@ impl Tensor {
             DType::UInt64 if from.is_float() => {
                 Self::new(shape, self.to_f64().iter().map(|&x| x as i128 as u64).collect())
             }
+            // ONNX leaves a float outside the range undefined, and its tests expect zero here.
+            _ if to.is_integer() && to.bits() < 8 && from.is_float() => {
+                let (low, high) = to.integer_range().unwrap_or_default();
+                Self::from_i64(
+                    to,
+                    shape,
+                    self.to_i64()
+                        .iter()
+                        .map(|&x| if (low..=high).contains(&x) { x } else { 0 })
+                        .collect(),
+                )
+            }
             _ if to.is_integer() => Self::from_i64(to, shape, self.to_i64().into_owned()),
             _ => {
                 let encode = Minifloat::of(to).expect("the elements are real numbers").encoder();

@@ -63,8 +63,8 @@ pub struct Wiring {
 /// # Safety
 /// The parameters' weights point to as many elements as they count.
 pub unsafe fn decode(p: &TrtLayerParams, wiring: &Wiring) -> Option<LayerKind> {
-    // SAFETY: the caller's promise is passed on.
     let flat = |weights: &TrtWeights| {
+        // SAFETY: the caller's promise is passed on.
         unsafe { copy(weights, vec![weights.count as usize]) }.filter(|flat| !flat.is_empty())
     };
     let convolution = || {

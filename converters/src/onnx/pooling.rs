@@ -161,7 +161,19 @@ fn max_pool(op: &Op, b: &Builder) -> Result<[Option<Value>; 2]> {
 
 fn average_pool(op: &Op, b: &Builder) -> Result<Value> {
     let x = op.input(0)?;
-    Pool::read(op, b, &x)?.average(&x, op.attribute_or("count_include_pad", false)?)
+    let (pool, includes_padding) =
+        (Pool::read(op, b, &x)?, op.attribute_or("count_include_pad", false)?);
+    // Undilated, the part of a window that overhangs the padding does not count, as in PyTorch.
+    if includes_padding
+        && pool.padding != pool.asked
+        && pool.window.dilation.iter().any(|&step| step > 1)
+    {
+        decline!(
+            "ONNX's reference and ONNX Runtime divide differently when `dilations`, `ceil_mode` and \
+             `count_include_pad` are all set; pad the input yourself, and clear `ceil_mode`"
+        );
+    }
+    pool.average(&x, includes_padding)
 }
 
 fn spatial_axes(x: &Value) -> Vec<usize> {

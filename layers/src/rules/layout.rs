@@ -63,7 +63,9 @@ impl Shuffle {
         };
         let mut shape = target.to_vec();
         for (dim, old) in shape.iter_mut().zip(from).filter(|_| self.zero_is_placeholder) {
-            *dim = &*dim + dim.equal(0) * old;
+            let copied = dim.equal(0) * old;
+            // The maximum is the same number, with bounds that show it is not negative.
+            *dim = if dim.is_at_least(0) { dim.max(copied) } else { &*dim + copied };
         }
         let volume: Dim = from.iter().product();
         let wildcards: Vec<usize> =

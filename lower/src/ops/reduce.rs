@@ -53,6 +53,10 @@ impl Builder {
     }
 
     pub fn softmax(&self, x: &Value, axis: usize) -> Result<Value> {
+        // TensorRT's layer needs two axes.
+        if x.rank() == 1 {
+            return self.flatten(&self.softmax(&self.with_rank(x, 2)?, axis + 1)?);
+        }
         self.layer(LayerKind::SoftMax { axis }, &[x])
     }
 

@@ -1,7 +1,7 @@
 //! Operations with a sliding window, over one to three spatial axes.
 
 use trtforge_layers::{Convolution, LayerKind, Pooling, Window};
-use trtforge_tensor::Tensor;
+use trtforge_tensor::{Dim, Tensor};
 
 use crate::{Builder, Result, Value, decline, require};
 
@@ -67,10 +67,19 @@ impl Builder {
         transposed: bool,
     ) -> Result<Value> {
         require!(kernel.rank() >= 3, "the kernel {kernel} has no spatial axis");
-        let channels = if transposed { &kernel.shape[1] * groups } else { kernel.shape[0].clone() };
-        let Some(output_channels) = channels.fixed().map(|count| count as usize) else {
+        let maps = if transposed { &kernel.shape[1] * groups } else { kernel.shape[0].clone() };
+        let Some(output_channels) =
+            Dim::all_fixed(kernel.shape()).and(maps.fixed()).map(|count| count as usize)
+        else {
             decline!("the kernel {kernel} has a dynamic number of channels; fix it with --shape")
         };
+        // TensorRT needs to know the number of channels, which the kernel fixes anyway.
+        let channels = if transposed { kernel.shape[0].clone() } else { &kernel.shape[1] * groups };
+        require!(
+            !channels.differs_from(&x.shape[1]),
+            "the kernel {kernel} does not fit the channels of {x}"
+        );
+        let x = &self.reshape_axes(x, 1..2, &[channels])?;
         let kernel =
             if kernel.rank() == 3 { self.unsqueeze(kernel, &[3])? } else { kernel.clone() };
         let mut inputs = vec![Some(x)];

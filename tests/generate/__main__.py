@@ -1,0 +1,40 @@
+"""Write the cases that tests/cases runs: ONNX's own operator tests, and seeded random ones."""
+
+import argparse
+import hashlib
+import shutil
+from pathlib import Path
+
+import onnx
+import onnxruntime
+import operator_tests
+import random_cases
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--count", type=int, default=12, help="random cases of each kind")
+    parser.add_argument("--only", default="", help="write only the random kinds with this prefix")
+    options = parser.parse_args()
+
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
+    sets = {
+        "onnx": (Path(operator_tests.__file__).read_bytes(), operator_tests.write_all),
+        "random": (
+            sources + f"{options} {onnxruntime.__version__}".encode(),
+            lambda to: random_cases.write_all(to, options.seed, options.count, options.only),
+        ),
+    }
+    for name, (recipe, write) in sets.items():
+        digest = hashlib.sha256(recipe + onnx.__version__.encode()).hexdigest()
+        stamp = options.folder / f"{name}.sha256"
+        if not stamp.exists() or stamp.read_text() != digest:
+            stamp.unlink(missing_ok=True)
+            shutil.rmtree(options.folder / name, ignore_errors=True)
+            write(options.folder / name)
+            stamp.write_text(digest)
+
+
+main()

@@ -1,0 +1,1 @@
+"""The kinds of random case, one module for each family of operators."""

@@ -1,0 +1,14 @@
+//! Tests of the library and of the command line. One binary, so that it links once.
+
+mod bad_input;
+#[cfg(feature = "tensorrt")]
+mod build;
+mod commands;
+mod folding;
+#[cfg(feature = "tensorrt")]
+mod read_back;
+mod reader;
+mod registry;
+mod support;
+#[cfg(feature = "tensorrt")]
+mod tensorrt;

@@ -1,0 +1,285 @@
+//! Every kind of layer comes back out of TensorRT as it went in.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use strum::{VariantArray, VariantNames};
+use trtforge::convert::{Builder, Dim, Result, Span, Value};
+use trtforge::layers::*;
+use trtforge::tensorrt::Session;
+use trtforge::{DType, Tensor};
+use trtforge_tensor::Bounds;
+
+/// A network in which every layer is an output, with parameters that are not TensorRT's defaults.
+struct Sampler {
+    b: Builder,
+    inputs: std::cell::Cell<usize>,
+}
+
+impl Sampler {
+    fn input(&self, dtype: DType, shape: &[i64]) -> Value {
+        let dim = |&length: &i64| {
+            if length < 0 { Dim::symbol(None, Bounds::new(2, 8)) } else { length.into() }
+        };
+        let name = format!("input{}", self.inputs.replace(self.inputs.get() + 1));
+        self.b.input(&name, dtype, shape.iter().map(dim).collect()).unwrap()
+    }
+
+    fn float(&self, shape: &[i64]) -> Value {
+        self.input(DType::Float32, shape)
+    }
+
+    fn keep(&self, value: Result<Value>) -> Value {
+        let value = value.unwrap();
+        self.b
+            .output(&format!("output{}", self.inputs.replace(self.inputs.get() + 1)), &value)
+            .unwrap();
+        value
+    }
+
+    fn layer(&self, kind: LayerKind, inputs: &[&Value]) -> Value {
+        self.keep(self.b.layer(kind, inputs))
+    }
+
+    fn arithmetic(&self) {
+        let (x, y, mask) =
+            (self.float(&[2, 4, 4]), self.float(&[1, 4, 4]), self.input(DType::Bool, &[2, 4, 4]));
+        for &function in ActivationType::VARIANTS {
+            let [alpha, beta] = [(1, 0.25), (2, 1.5)]
+                .map(|(nth, value)| if nth <= function.parameter_count() { value } else { 0.0 });
+            self.keep(self.b.activation_with(function, &x, alpha, beta));
+        }
+        for &operation in ElementWiseOperation::VARIANTS {
+            self.layer(
+                LayerKind::ElementWise(operation),
+                &if operation.is_logical() { [&mask, &mask] } else { [&x, &y] },
+            );
+        }
+        for &operation in UnaryOperation::VARIANTS {
+            self.layer(
+                LayerKind::Unary(operation),
+                &[if operation == UnaryOperation::Not { &mask } else { &x }],
+            );
+        }
+        for (index, &operation) in ReduceOperation::VARIANTS.iter().enumerate() {
+            self.layer(
+                LayerKind::Reduce { operation, axes: vec![0, 2], keep_dims: index % 2 == 0 },
+                &[&x],
+            );
+        }
+        self.layer(LayerKind::Cast(DType::Int64), &[&x]);
+        self.layer(
+            LayerKind::Cumulative { exclusive: true, reverse: false },
+            &[&x, &Value::from_dim(1)],
+        );
+        self.layer(
+            LayerKind::Cumulative { exclusive: false, reverse: true },
+            &[&y, &Value::from_dim(1)],
+        );
+        self.layer(
+            LayerKind::MatrixMultiply(MatrixOperation::Transpose, MatrixOperation::Vector),
+            &[&x, &self.float(&[2, 4])],
+        );
+        let channels = self.float(&[1, 4, 1]);
+        self.layer(
+            LayerKind::Normalization { axes: vec![2], epsilon: 0.125.into(), groups: 2 },
+            &[&x, &channels, &channels],
+        );
+        self.layer(LayerKind::ParametricRelu, &[&x, &y]);
+        self.layer(LayerKind::Select, &[&mask, &x, &y]);
+        self.layer(LayerKind::SoftMax { axis: 1 }, &[&x]);
+        self.layer(
+            LayerKind::TopK {
+                operation: TopKOperation::Min,
+                k: Some(3),
+                axis: 1,
+                indices: DType::Int64,
+            },
+            &[&x],
+        );
+        let scales = Value::from(Tensor::vector(vec![0.5f32, 1.0, 2.0, 4.0]));
+        let quantized =
+            self.layer(LayerKind::Quantize { axis: Some(1), to: DType::Int8 }, &[&x, &scales]);
+        self.layer(
+            LayerKind::Dequantize { axis: Some(1), to: DType::Float32 },
+            &[&quantized, &scales],
+        );
+    }
+
+    fn movement(&self) {
+        let (x, indices) = (self.float(&[2, 3, 4]), self.input(DType::Int64, &[2, 3, 1]));
+        self.layer(LayerKind::Concatenation { axis: 2 }, &[&x, &x, &self.float(&[2, 3, 1])]);
+        self.layer(LayerKind::Identity, &[&x]);
+        for (mode, axis, batch_dims) in
+            [(GatherMode::Default, 1, 0), (GatherMode::Element, 2, 0), (GatherMode::Nd, 0, 1)]
+        {
+            self.layer(LayerKind::Gather { mode, axis, batch_dims }, &[&x, &indices]);
+        }
+        self.layer(
+            LayerKind::Scatter { mode: ScatterMode::Element, axis: 2 },
+            &[&x, &indices, &self.float(&[2, 3, 1])],
+        );
+        self.layer(
+            LayerKind::Scatter { mode: ScatterMode::Nd, axis: 0 },
+            &[&x, &indices, &self.float(&[2, 3, 3, 4])],
+        );
+        let (first, second) = (Some(vec![2, 0, 1]), Some(vec![1, 0]));
+        self.layer(
+            LayerKind::Shuffle(Shuffle {
+                first,
+                reshape: Reshape::To(vec![0, -1]),
+                zero_is_placeholder: true,
+                second,
+            }),
+            &[&x],
+        );
+        for &outside in SampleMode::VARIANTS {
+            self.keep(self.b.sample(
+                &x,
+                &[Span::new(1, 1), Span::new(2, 2).by(-1), Span::new(0, 2).by(3)],
+                outside,
+                None,
+            ));
+        }
+        for dtype in [DType::Bool, DType::Int32, DType::Int64, DType::Float16, DType::BFloat16] {
+            self.keep(Ok(Tensor::new(&[1, 3], vec![0i64, 1, 2]).cast(dtype).into()));
+        }
+        // Dynamic lengths bring the Shape layer, and the forms that take their parameters as inputs.
+        let dynamic = self.float(&[-1, -1]);
+        let [rows, columns] = dynamic.dims().unwrap();
+        self.keep(self.b.reshape(&dynamic, &[columns.clone(), 1.into(), rows.clone()]));
+        self.keep(self.b.pad(&dynamic, &[(rows.clone(), 1.into())], 7));
+        self.keep(self.b.iota(&rows, DType::Int64));
+        self.keep(
+            self.b.top_k(TopKOperation::Max, &dynamic, &(columns - 1), 1).map(|[values, _]| values),
+        );
+    }
+
+    fn spatial(&self) {
+        let x = self.float(&[1, 4, 9, 9]);
+        let window = |mode, dilation| Window {
+            size: vec![3, 2],
+            stride: vec![2, 1],
+            dilation,
+            padding: Padding { mode, before: vec![1, 0], after: vec![2, 1] },
+        };
+        let ramp = |count: usize| Some(Tensor::vector((0..count).map(|n| n as f32).collect()));
+        for &mode in PaddingMode::VARIANTS {
+            let layer = Convolution {
+                window: window(mode, vec![1, 2]),
+                output_channels: 6,
+                groups: 2,
+                kernel: ramp(72),
+                bias: ramp(6),
+            };
+            self.layer(LayerKind::Convolution(layer.clone()), &[&x]);
+            self.layer(LayerKind::Deconvolution(layer.clone()), &[&x]);
+            self.layer(
+                LayerKind::Convolution(Convolution { kernel: None, ..layer }),
+                &[&x, &self.float(&[6, 2, 3, 2])],
+            );
+            for &function in PoolingType::VARIANTS {
+                let average_excludes_padding = function == PoolingType::Max;
+                self.layer(
+                    LayerKind::Pooling(Pooling {
+                        function,
+                        window: window(mode, vec![1, 1]),
+                        average_excludes_padding,
+                    }),
+                    &[&x],
+                );
+            }
+        }
+        let scales = ResizeTarget::Scales([1.0, 1.0, 2.0, 1.5].map(Real::from).into());
+        for (target, &interpolation) in
+            [ResizeTarget::Shape(vec![1, 4, 5, 12]), scales, ResizeTarget::Input]
+                .into_iter()
+                .zip(InterpolationMode::VARIANTS)
+        {
+            let shape = (target == ResizeTarget::Input)
+                .then(|| Value::from(Tensor::vector(vec![1i64, 4, 3, 3])));
+            let layer = Resize {
+                target,
+                interpolation,
+                coordinates: ResizeCoordinateTransformation::HalfPixel,
+                single_pixel: ResizeSelector::Upper,
+                rounding: ResizeRoundMode::Ceil,
+                cubic_coefficient: (-0.5).into(),
+                exclude_outside: true,
+            };
+            self.layer(
+                LayerKind::Resize(layer),
+                &[&x].into_iter().chain(&shape).collect::<Vec<_>>(),
+            );
+            self.layer(
+                LayerKind::GridSample {
+                    interpolation,
+                    align_corners: true,
+                    outside: SampleMode::Reflect,
+                },
+                &[&x, &self.float(&[1, 2, 2, 2])],
+            );
+        }
+    }
+
+    fn regions(&self) -> Result<()> {
+        let (b, x) = (&self.b, self.float(&[2, 3]));
+        let branch = b.branch(&self.input(DType::Bool, &[]))?;
+        self.keep(branch.join(&b.exp(&branch.enter(&x)?)?, &b.neg(&branch.enter(&x)?)?));
+        let body = b.repeat();
+        body.limit(TripLimit::Count, &Value::from_dim(3))?;
+        let total = body.recurrence(&self.float(&[2]))?;
+        let next = b.add(&total, body.iterate(&x, 1, true)?)?;
+        body.update(&total, &next)?;
+        self.keep(body.last(&total));
+        self.keep(body.collect(&next, &3.into(), 1, true));
+        Ok(())
+    }
+}
+
+/// Each layer with its tensors numbered in order of appearance, so that two networks compare.
+fn wiring(network: &Network) -> Vec<(LayerKind, Vec<Option<usize>>)> {
+    let mut seen: Vec<TensorId> = network.inputs.iter().map(|port| port.tensor).collect();
+    seen.extend(network.layers.iter().flat_map(|layer| &layer.outputs));
+    let number = |id: &Option<TensorId>| seen.iter().position(|own| Some(*own) == *id);
+    network
+        .layers
+        .iter()
+        .map(|layer| (layer.kind.clone(), layer.inputs.iter().map(number).collect()))
+        .collect()
+}
+
+#[test]
+#[ignore = "needs TensorRT; run `cargo xtask test`"]
+fn every_layer_kind_reads_back_as_it_was_added() {
+    let sampler = Sampler { b: Builder::default(), inputs: 0.into() };
+    sampler.b.set_source("sample".into());
+    sampler.arithmetic();
+    sampler.movement();
+    sampler.spatial();
+    sampler.regions().unwrap();
+    let ours = sampler.b.finish();
+    let covered: BTreeSet<&str> = ours.layers.iter().map(|layer| layer.kind.name()).collect();
+    assert_eq!(covered, LayerKind::VARIANTS.iter().copied().collect());
+
+    let theirs = Session::new(Arc::new(trtforge::logger::Tracing))
+        .unwrap()
+        .define(&ours)
+        .unwrap()
+        .read_back()
+        .unwrap();
+    assert_eq!(theirs.layers.len(), ours.layers.len());
+    for (theirs, ours) in wiring(&theirs).into_iter().zip(wiring(&ours)) {
+        assert_eq!(theirs, ours);
+    }
+    assert!(theirs.layers.iter().all(|layer| layer.source.starts_with("sample #")));
+    let ports = |network: &Network| -> Vec<_> {
+        network
+            .inputs
+            .iter()
+            .chain(&network.outputs)
+            .map(|port| (port.name.clone(), network[port.tensor].dtype))
+            .collect()
+    };
+    assert_eq!(ports(&theirs), ports(&ours));
+}
