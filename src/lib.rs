@@ -32,6 +32,10 @@ pub use {
     trtforge_runtime as runtime,
 };
 
+#[cfg(feature = "cuda")]
+pub use trtforge_cuda as cuda;
+pub use trtforge_profiler as profiler;
+
 /// What a converter is written with.
 pub mod convert {
     pub use trtforge_graph::{OpKind, OpKinds};

@@ -17,6 +17,7 @@ fn main() -> Result<(), String> {
             // Without a namespace for each, the linker would merge the two versions' inline methods.
             .define("nvinfer1", format!("nvinfer1_{tag}").as_str())
             .define("TRTFORGE_API", format!("trtforge_api_{tag}").as_str())
+            .define("TRTFORGE_ORACLE", if cfg!(feature = "oracle") { "1" } else { "0" })
             .out_dir(
                 std::path::Path::new(&std::env::var_os("OUT_DIR").ok_or("OUT_DIR is unset")?)
                     .join(tag),

@@ -4,10 +4,17 @@
 
 #![expect(unsafe_code)]
 
-use std::sync::LazyLock;
+mod memory;
+
+use std::fmt;
+use std::sync::{Arc, LazyLock};
 
 use cudarc::driver::sys::CUdevice_attribute::*;
 use cudarc::driver::{DriverError, result, sys};
+
+pub use cudarc;
+pub use cudarc::driver::{CudaContext, CudaStream};
+pub use memory::{DeviceBuffer, PinnedBuffer};
 
 /// The oldest driver that has every function used here.
 const OLDEST_VERSION: i32 = 12_000;
@@ -20,13 +27,19 @@ pub enum Error {
     NoDriver,
     #[error("NVIDIA's driver is for CUDA {0}, and CUDA 12 or newer is needed; update the driver")]
     OldDriver(String),
+    #[error("there is no GPU number {0}; check CUDA_VISIBLE_DEVICES")]
+    NoGpu(usize),
     #[error("CUDA reports {0:?}")]
     Call(sys::CUresult),
 }
 
 impl From<DriverError> for Error {
     fn from(error: DriverError) -> Self {
-        Error::Call(error.0)
+        if error.0 == sys::CUresult::CUDA_ERROR_NO_DEVICE {
+            Error::NoGpu(0)
+        } else {
+            Error::Call(error.0)
+        }
     }
 }
 
@@ -43,6 +56,13 @@ pub struct Gpu {
     pub name: String,
     pub compute_capability: (i32, i32),
     pub memory_bytes: usize,
+}
+
+impl fmt::Display for Gpu {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (major, minor) = self.compute_capability;
+        write!(f, "{} (SM {major}{minor}, {} GiB)", self.name, self.memory_bytes >> 30)
+    }
 }
 
 impl Driver {
@@ -67,6 +87,18 @@ impl Driver {
     /// The newest CUDA that the driver supports, such as `13.0`.
     pub fn cuda_version(self) -> String {
         format!("{}.{}", self.version / 1000, self.version % 1000 / 10)
+    }
+
+    pub fn cuda_major(self) -> i32 {
+        self.version / 1000
+    }
+
+    /// The primary context of a GPU, which is the one that TensorRT and other libraries use.
+    pub fn open(self, ordinal: usize) -> Result<Arc<CudaContext>> {
+        if ordinal >= result::device::get_count()? as usize {
+            return Err(Error::NoGpu(ordinal));
+        }
+        Ok(CudaContext::new(ordinal)?)
     }
 
     /// In the order of CUDA's device numbers.

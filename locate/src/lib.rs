@@ -5,7 +5,7 @@
 //! hold a stranger's download.
 
 use std::env;
-use std::ffi::OsStr;
+use std::ffi::{OsStr, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -36,6 +36,15 @@ pub struct Loaded {
     /// The bare file name if the system's loader found it.
     pub path: PathBuf,
     pub file: &'static LibraryFile,
+}
+
+impl Loaded {
+    /// The address of an exported function.
+    #[expect(unsafe_code)]
+    pub fn function(&self, name: &str) -> Option<*mut c_void> {
+        // SAFETY: nothing is called here, and the library is never unloaded.
+        unsafe { self.library.get::<*mut c_void>(name) }.ok().map(|symbol| *symbol)
+    }
 }
 
 #[derive(Clone, Debug, thiserror::Error)]

@@ -116,7 +116,7 @@ impl Dispatcher<'_> {
         }
         for node in &graph.nodes {
             let _span =
-                tracing::debug_span!("convert node", node = node.name, op = %node.kind).entered();
+                tracing::debug_span!("convert node", name = node.name, op = %node.kind).entered();
             let read: Option<Vec<Binding>> = node.reads().map(|id| self.binding(id)).collect();
             let is_guess =
                 read.as_ref().is_none_or(|read| read.iter().any(|binding| binding.is_guess));

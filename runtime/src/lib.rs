@@ -1,17 +1,21 @@
 //! Compiles a model into a layer network, and runs the result.
 
 mod compile;
+mod costs;
 mod files;
 mod output;
 mod profile;
+mod sample;
 mod shapes;
 
 use std::path::PathBuf;
 
 pub use compile::{Compiled, Output, Refused, compile};
+pub use costs::StaticCost;
 pub use files::{read_inputs, write_outputs};
 pub use output::OutputFile;
 pub use profile::{Input, Length, Profile, Unbounded};
+pub use sample::sample_tensor;
 pub use shapes::{Named, Range, Shape, ShapeOptions};
 
 #[derive(Debug, thiserror::Error)]

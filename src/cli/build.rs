@@ -1,12 +1,10 @@
 //! `trtforge build`.
 
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use anyhow::Result;
-use trtforge_logger::Logger;
 
-use super::{Status, model};
+use super::{Environment, Status, model};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -24,21 +22,13 @@ pub struct Args {
 }
 
 #[cfg(feature = "tensorrt")]
-pub fn run(args: &Args, logger: Arc<dyn Logger>) -> Result<Status> {
-    use trtforge_runtime::OutputFile;
-
-    use super::engine::Job;
+pub fn run(args: &Args, environment: &Environment) -> Result<Status> {
+    use super::engine::{Job, Purpose};
     use super::terminal::{note, say};
 
-    let job = Job::start(&args.model, logger, crate::Unbounded::Refuse)?;
-    let mut engine = OutputFile::create(&args.output, &job.model.files)?;
-    let report =
-        args.report.as_ref().map(|path| OutputFile::create(path, &job.model.files)).transpose()?;
-    let absolute = |path: &PathBuf| path.canonicalize().or_else(|_| std::path::absolute(path)).ok();
-    anyhow::ensure!(
-        args.report.as_ref().and_then(absolute) != absolute(&args.output),
-        "--report and --output name the same file"
-    );
+    let job = Job::start(&args.model, Purpose::Shipping, environment)?;
+    let mut engine = environment.create_output(&args.output)?;
+    let report = args.report.as_ref().map(|path| environment.create_output(path)).transpose()?;
     for (name, own, widened) in job.compiled.widened_ports() {
         note(format_args!(
             "note: TensorRT has no {own} inputs or outputs, so `{name}` is {widened} in the engine"
@@ -46,7 +36,7 @@ pub fn run(args: &Args, logger: Arc<dyn Logger>) -> Result<Status> {
     }
 
     let (version, layers) = (job.version(), job.compiled.network.layers.len());
-    let times = job.build(&mut engine)?;
+    let (_, times) = job.build(&mut engine)?;
     let bytes = engine.commit()?;
     let (convert_s, build_s) = (times.convert.as_secs_f64(), times.build.as_secs_f64());
     if let Some(report) = report {
@@ -58,12 +48,12 @@ pub fn run(args: &Args, logger: Arc<dyn Logger>) -> Result<Status> {
     say(format_args!(
         "Wrote {} ({}): {layers} layers, converted in {convert_s:.2} s, built by {version} in {build_s:.2} s.",
         args.output.display(),
-        indicatif::DecimalBytes(bytes),
+        super::units::bytes(bytes),
     ))?;
     Ok(Status::Done)
 }
 
 #[cfg(not(feature = "tensorrt"))]
-pub fn run(_: &Args, _: Arc<dyn Logger>) -> Result<Status> {
-    anyhow::bail!("this trtforge cannot build engines; compile it with `--features tensorrt`")
+pub fn run(_: &Args, _: &Environment) -> Result<Status> {
+    Err(super::no_tensorrt())
 }

@@ -1,29 +1,30 @@
 //! `trtforge doctor`. What is missing is a finding, not a failure.
 
-use std::sync::Arc;
-
 use anyhow::Result;
-use trtforge_logger::Logger;
 
-use super::Status;
 use super::terminal::say;
+use super::{Environment, Status};
 
-pub fn run(logger: Arc<dyn Logger>) -> Result<Status> {
+pub fn run(environment: &Environment) -> Result<Status> {
     say(format_args!("trtforge {}", env!("CARGO_PKG_VERSION")))?;
-    let (builder, gpus) = (tensorrt(logger), gpus());
-    for (subject, finding) in [("TensorRT", &builder), ("GPU", &gpus)] {
+    let (builder, gpus) = (tensorrt(environment), gpus());
+    for (subject, finding) in [("TensorRT", &builder), ("GPU", &gpus), ("CUPTI", &cupti())] {
         match finding {
             Ok(found) => say(format_args!("{subject:9} found    {found}"))?,
             Err(problem) => say(format_args!("{subject:9} missing  {problem:#}"))?,
         }
     }
-    let build = if builder.is_ok() { "`build`, " } else { "" };
-    say(format_args!("Ready: {build}`check` and `run --device cpu`."))?;
+    let ready = match (builder.is_ok(), gpus.is_ok()) {
+        (true, true) => "every command",
+        (true, false) => "every command, but nothing runs on a GPU",
+        (false, _) => "`check`, `ops` and `run --device cpu`",
+    };
+    say(format_args!("Ready: {ready}."))?;
     Ok(Status::Done)
 }
 
 #[cfg(feature = "tensorrt")]
-fn tensorrt(logger: Arc<dyn Logger>) -> Result<String> {
+fn tensorrt(environment: &Environment) -> Result<String> {
     use anyhow::Context;
 
     let library = trtforge_tensorrt::Library::load()?;
@@ -31,28 +32,34 @@ fn tensorrt(logger: Arc<dyn Logger>) -> Result<String> {
         true => format!("at {}", library.path.display()),
         false => format!("as {}, by the system's loader", library.path.display()),
     };
-    trtforge_tensorrt::Session::new(logger).with_context(|| format!("found {place}"))?;
+    trtforge_tensorrt::Session::new(environment.logger.clone())
+        .with_context(|| format!("found {place}"))?;
     Ok(format!("{} {place}", library.version))
 }
 
 #[cfg(not(feature = "tensorrt"))]
-fn tensorrt(_: Arc<dyn Logger>) -> Result<String> {
-    anyhow::bail!("this trtforge cannot use it; compile it with `--features tensorrt`")
+fn tensorrt(_: &Environment) -> Result<String> {
+    Err(super::no_tensorrt())
 }
 
 #[cfg(feature = "cuda")]
 fn gpus() -> Result<String> {
     let driver = trtforge_cuda::Driver::load()?;
-    let describe = |gpu: trtforge_cuda::Gpu| {
-        let (major, minor) = gpu.compute_capability;
-        format!("{} (SM {major}{minor}, {} GiB)", gpu.name, gpu.memory_bytes >> 30)
-    };
-    let gpus: Vec<String> = driver.gpus()?.into_iter().map(describe).collect();
+    let gpus: Vec<String> = driver.gpus()?.iter().map(ToString::to_string).collect();
     anyhow::ensure!(!gpus.is_empty(), "NVIDIA's driver sees no GPU; check CUDA_VISIBLE_DEVICES");
     Ok(format!("{}, with a driver for CUDA {}", gpus.join(", "), driver.cuda_version()))
 }
 
+#[cfg(feature = "cuda")]
+fn cupti() -> Result<String> {
+    anyhow::ensure!(trtforge_cuda::Driver::load().is_ok(), "it serves only to profile a GPU");
+    Ok(format!("at {}", trtforge_profiler::cupti::Cupti::load()?.path.display()))
+}
+
 #[cfg(not(feature = "cuda"))]
 fn gpus() -> Result<String> {
-    anyhow::bail!("this trtforge cannot use one; compile it with `--features cuda`")
+    Err(super::no_gpu())
 }
+
+#[cfg(not(feature = "cuda"))]
+use gpus as cupti;

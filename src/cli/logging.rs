@@ -28,7 +28,7 @@ fn severities() -> impl TypedValueParser<Value = Severity> {
 }
 
 impl Args {
-    /// Sends `tracing` events to stderr, and gives the logger for TensorRT.
+    /// Sends `tracing` events to stderr and its spans to the host profiler, and gives the logger for TensorRT.
     pub fn start(&self) -> Result<Arc<dyn Logger>> {
         let loggers = Loggers::global();
         let unknown = || {
@@ -50,8 +50,9 @@ impl Args {
             metadata.is_event() && *metadata.level() <= level
         }));
         // A program that embeds the command line may have a subscriber of its own.
-        let _ =
-            tracing::subscriber::set_global_default(tracing_subscriber::registry().with(events));
+        let _ = tracing::subscriber::set_global_default(
+            tracing_subscriber::registry().with(events).with(trtforge_profiler::host::layer()),
+        );
         Ok(Arc::new(Filtered { logger, least_severe: self.log_level }))
     }
 }

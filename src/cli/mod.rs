@@ -1,10 +1,14 @@
 //! The `trtforge` command line.
 
+mod bench;
 mod build;
 mod check;
 mod doctor;
 #[cfg(feature = "tensorrt")]
 mod engine;
+mod environment;
+#[cfg(gpu)]
+mod gpu;
 mod logging;
 mod model;
 mod ops;
@@ -12,23 +16,26 @@ mod ops;
 mod progress;
 mod run;
 mod terminal;
+mod units;
 
 use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
 
+use environment::Environment;
+
 /// Compiles ONNX models into NVIDIA TensorRT engines
 #[derive(Parser)]
 #[command(name = "trtforge", version)]
 #[command(
-    after_help = "Exit status: 0 done, 1 error, 2 usage, 3 some nodes do not convert, 130 interrupted."
+    after_help = "Exit status: 0 done, 1 error, 2 usage, 3 some nodes do not convert, 4 a comparison failed, 130 interrupted."
 )]
 struct Cli {
     #[command(subcommand)]
     command: Command,
     #[command(flatten)]
-    logging: logging::Args,
+    options: environment::Args,
 }
 
 #[derive(Subcommand)]
@@ -37,8 +44,10 @@ enum Command {
     Check(check::Args),
     /// Build a TensorRT engine
     Build(build::Args),
-    /// Run a model on tensors from files
+    /// Run a model or an engine on tensors from files
     Run(run::Args),
+    /// Time the conversion and the build and, with a GPU, the engine
+    Bench(bench::Args),
     /// List the operators that have a converter
     Ops(ops::Args),
     /// Show which libraries and GPUs were found, and how to get the missing ones
@@ -50,6 +59,8 @@ enum Status {
     Done = 0,
     Failed = 1,
     Refused = 3,
+    #[cfg(feature = "tensorrt")]
+    Differs = 4,
     /// As a shell reports a death by SIGINT.
     #[cfg(feature = "tensorrt")]
     Interrupted = 130,
@@ -65,14 +76,28 @@ pub fn main() -> ExitCode {
 }
 
 fn dispatch(cli: Cli) -> Result<Status> {
-    let logger = cli.logging.start()?;
-    match cli.command {
-        Command::Check(args) => check::run(&args),
-        Command::Build(args) => build::run(&args, logger),
-        Command::Run(args) => run::run(&args),
-        Command::Ops(args) => ops::run(&args),
-        Command::Doctor => doctor::run(logger),
-    }
+    let environment = Environment::start(cli.options)?;
+    let status = match &cli.command {
+        Command::Check(args) => check::run(args, &environment),
+        Command::Build(args) => build::run(args, &environment),
+        Command::Run(args) => run::run(args, &environment),
+        Command::Bench(args) => bench::run(args, &environment),
+        Command::Ops(args) => ops::run(args),
+        Command::Doctor => doctor::run(&environment),
+    };
+    // The trace of a failure is worth having too, but the failure is what to report.
+    let finished = environment.finish();
+    status.and_then(|status| finished.map(|()| status))
+}
+
+#[cfg(not(feature = "tensorrt"))]
+fn no_tensorrt() -> anyhow::Error {
+    anyhow::anyhow!("this trtforge has no TensorRT; compile it with `--features tensorrt`")
+}
+
+#[cfg(not(gpu))]
+fn no_gpu() -> anyhow::Error {
+    anyhow::anyhow!("this trtforge cannot use a GPU; compile it with `--features cuda,tensorrt`")
 }
 
 fn status_of(error: &anyhow::Error) -> Status {

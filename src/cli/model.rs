@@ -4,7 +4,13 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use trtforge_runtime::{Named, Range, Shape};
+#[cfg(feature = "tensorrt")]
+use {
+    clap::builder::{PossibleValuesParser, TypedValueParser},
+    trtforge_tensorrt::Target,
+};
 
+use super::Environment;
 use crate::{Compiled, Model, Options, Profile, ShapeOptions, Unbounded};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -18,12 +24,12 @@ pub enum Precision {
 #[derive(clap::Args)]
 #[group(skip)]
 pub struct Args {
-    /// An ONNX file
+    /// An ONNX file or, for `run` and `bench` on a GPU, an engine
     #[arg(value_name = "MODEL")]
     pub path: PathBuf,
     /// An input's shape (1x3x224x224) or its range (1x8:4x64:16x512); repeat for each input
     #[arg(long = "shape", value_name = "NAME=SHAPE|NAME=MIN:OPT:MAX")]
-    shapes: Vec<Named<Range<Shape>>>,
+    pub shapes: Vec<Named<Range<Shape>>>,
     /// A named length (8) or its range (1:8:32), in every input that has it
     #[arg(long = "dim", value_name = "SYMBOL=N|SYMBOL=MIN:OPT:MAX")]
     dims: Vec<Named<Range<usize>>>,
@@ -33,21 +39,38 @@ pub struct Args {
     /// Compute float64 tensors in float32, since TensorRT has no float64
     #[arg(long)]
     narrow_float64: bool,
+    /// The GPUs that TensorRT-RTX builds for [default: its own choice for `build`, or else `current`]
+    #[cfg(feature = "tensorrt")]
+    #[arg(long = "target", value_name = "GPU", value_delimiter = ',', value_parser = targets())]
+    pub targets: Vec<Option<Target>>,
+}
+
+/// `default` is `None`.
+#[cfg(feature = "tensorrt")]
+fn targets() -> impl TypedValueParser<Value = Option<Target>> {
+    let names = <Target as strum::VariantNames>::VARIANTS.iter().chain(&["default"]);
+    PossibleValuesParser::new(names).map(|name| name.parse().ok())
 }
 
 impl Args {
-    pub fn read(&self) -> Result<Model> {
-        Ok(crate::read_model(&self.path)?)
+    pub fn read(&self, environment: &Environment) -> Result<Model> {
+        environment.protect([self.path.clone()]);
+        let model = environment.measure("convert", || crate::read_model(&self.path))?;
+        environment.protect(model.files.clone());
+        Ok(model)
     }
 
-    pub fn compile(&self, model: &Model, unbounded: Unbounded) -> Result<Compiled> {
+    pub fn compile(
+        &self,
+        model: &Model,
+        unbounded: Unbounded,
+        environment: &Environment,
+    ) -> Result<Compiled> {
         let shapes = ShapeOptions { shapes: self.shapes.clone(), dims: self.dims.clone() };
         let profile = Profile::resolve(model, &shapes, unbounded)?;
-        Ok(crate::compile(
-            model,
-            profile,
-            Options { narrow_float64: self.narrow_float64 },
-            crate::converters()?,
-        )?)
+        let (options, converters) =
+            (Options { narrow_float64: self.narrow_float64 }, crate::converters()?);
+        Ok(environment
+            .measure("convert", || crate::compile(model, profile, options, converters))?)
     }
 }

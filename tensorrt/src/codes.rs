@@ -165,6 +165,9 @@ mod tests {
             );
             check(headers, "LayerType", |variant: LayerType| variant as i32);
             check(headers, "Severity", |variant: trtforge_logger::Severity| variant as i32);
+            if product.tag == "rtx" {
+                check(headers, "ComputeCapability", |target: crate::Target| target as i32);
+            }
             let types = declared(headers, "DataType");
             for (name, dtype) in [
                 ("FLOAT", DType::Float32),

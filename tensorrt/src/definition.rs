@@ -1,6 +1,7 @@
 //! Hands a network to TensorRT, layer by layer.
 
 use std::ffi::CString;
+use std::marker::PhantomData;
 use std::ptr::null_mut;
 
 use trtforge_layers::{Layer, LayerKind, Network, Port, TensorId, TensorType};
@@ -14,9 +15,17 @@ use crate::{Error, Result, Session, call};
 /// TensorRT allows 4,096 bytes, and derives the names of tensors from a layer's.
 const MAX_NAME_CHARS: usize = 512;
 
+/// Starts a node's name in a layer's metadata.
+pub(crate) const NODE_MARK: &str = "[ONNX Layer: ";
+
 /// A network that TensorRT holds. It borrows the weights until the engine is built.
 pub struct Definition<'n> {
     pub(crate) session: Session,
+    pub(crate) weights: PhantomData<&'n Network>,
+}
+
+struct Replay<'n> {
+    session: Session,
     network: &'n Network,
     tensors: Vec<*mut TrtTensor>,
 }
@@ -37,8 +46,8 @@ impl Session {
     /// Adds every layer of `network`, and checks TensorRT's type and dimensions for each.
     pub fn define(self, network: &Network) -> Result<Definition<'_>> {
         let _span = tracing::debug_span!("define network").entered();
-        let mut definition =
-            Definition { session: self, network, tensors: vec![null_mut(); network.tensors.len()] };
+        let mut replay =
+            Replay { session: self, network, tensors: vec![null_mut(); network.tensors.len()] };
         let at_port = |port: &Port, reason| Error::Port { name: port.name.clone(), reason };
         let at_layer = |layer: &Layer, reason| Error::Layer {
             node: layer.source.clone(),
@@ -46,14 +55,11 @@ impl Session {
             reason,
         };
         for port in &network.inputs {
-            definition
-                .add_input(port, &c_name(&port.name)?)
-                .map_err(|reason| at_port(port, reason))?;
+            replay.add_input(port, &c_name(&port.name)?).map_err(|reason| at_port(port, reason))?;
         }
         let mut recurrences = Vec::new();
         for (index, layer) in network.layers.iter().enumerate() {
-            let raw =
-                definition.add_layer(layer, index).map_err(|reason| at_layer(layer, reason))?;
+            let raw = replay.add_layer(layer, index).map_err(|reason| at_layer(layer, reason))?;
             if let (LayerKind::Recurrence(_), [_, Some(next)]) =
                 (&layer.kind, layer.inputs.as_slice())
             {
@@ -61,21 +67,21 @@ impl Session {
             }
         }
         for (layer, raw, next) in recurrences {
-            definition.close_recurrence(raw, next).map_err(|reason| at_layer(layer, reason))?;
+            replay.close_recurrence(raw, next).map_err(|reason| at_layer(layer, reason))?;
         }
         for port in &network.outputs {
-            definition
+            replay
                 .mark_output(port, &c_name(&port.name)?)
                 .map_err(|reason| at_port(port, reason))?;
         }
-        Ok(definition)
+        Ok(Definition { session: replay.session, weights: PhantomData })
     }
 }
 
 /// The reason that TensorRT did not take something.
 type Accepted<T> = std::result::Result<T, String>;
 
-impl Definition<'_> {
+impl Replay<'_> {
     fn no_errors(&self) -> Accepted<()> {
         self.session.take_errors().map_or(Ok(()), Err)
     }
@@ -126,12 +132,21 @@ impl Definition<'_> {
             .map(|id| id.map_or(Ok(null_mut()), |id| self.tensor(id)));
         let inputs = inputs.collect::<Accepted<Vec<_>>>()?;
         let (params, name) = (encode(&layer.kind), label(&layer.source, &format!(" #{index}")));
+        // Metadata survives fusion, and NVIDIA's tools know this form of it.
+        let metadata = label(&format!("{NODE_MARK}{}", layer.source), "]");
         // SAFETY: the tensors are this session's or null, which the shim checks. The weights
         // belong to the network, which outlives `self`.
         let raw = unsafe {
             call!(
                 api,
-                add_layer(session, &params, inputs.as_ptr(), inputs.len() as i32, name.as_ptr())
+                add_layer(
+                    session,
+                    &params,
+                    inputs.as_ptr(),
+                    inputs.len() as i32,
+                    name.as_ptr(),
+                    metadata.as_ptr()
+                )
             )
         };
         let raw = self.non_null(raw)?;

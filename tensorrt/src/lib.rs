@@ -5,10 +5,15 @@
 
 #![expect(unsafe_code)]
 
+mod callbacks;
 mod codes;
 mod decode;
 mod definition;
 mod encode;
+#[cfg(feature = "cuda")]
+mod execute;
+#[cfg(feature = "oracle")]
+mod oracle;
 mod plan;
 mod read_back;
 mod session;
@@ -16,7 +21,9 @@ mod session;
 use std::sync::Arc;
 
 pub use definition::Definition;
-pub use plan::{BuildOptions, Progress, ShapeRange};
+#[cfg(feature = "cuda")]
+pub use execute::{Context, ContextOptions, Engine, EnginePort, LayerTime, Runner, layer_profiler};
+pub use plan::{BuildOptions, Progress, ShapeRange, Target};
 pub use session::Session;
 pub use trtforge_trt_sys::{Library, LibraryError, Product, Version};
 
@@ -38,6 +45,20 @@ pub enum Error {
     Write(std::io::Error),
     #[error("cannot read TensorRT's network: {0}")]
     ReadBack(String),
+    #[error("{version} cannot load the engine: {reason}")]
+    Load { version: Version, reason: String },
+    #[error("the engine cannot run: {0}")]
+    Run(String),
+    #[cfg(feature = "cuda")]
+    #[error(transparent)]
+    Cuda(#[from] trtforge_cuda::Error),
+}
+
+#[cfg(feature = "cuda")]
+impl From<trtforge_cuda::cudarc::driver::DriverError> for Error {
+    fn from(error: trtforge_cuda::cudarc::driver::DriverError) -> Self {
+        Error::Cuda(error.into())
+    }
 }
 
 pub type Result<T> = std::result::Result<T, Error>;

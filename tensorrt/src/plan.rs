@@ -1,16 +1,18 @@
 //! Runs TensorRT's builder, and streams the engine to a writer.
 
+use std::collections::HashMap;
 use std::ffi::{c_char, c_void};
 use std::io::{self, Write};
 use std::num::NonZero;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use trtforge_trt_sys::{TrtBuild, TrtShapeRange};
+use trtforge_trt_sys::{Product, TrtBuild, TrtShapeRange};
 
+use crate::callbacks::{contained, lock};
 use crate::codes::{dims, text};
 use crate::definition::c_name;
-use crate::session::{contained, lock};
+use crate::session::has_driver;
 use crate::{Definition, Error, Result, call};
 
 /// The shapes that a dynamic input may have, and the one to optimise for.
@@ -22,12 +24,50 @@ pub struct ShapeRange {
     pub max: Vec<usize>,
 }
 
+impl ShapeRange {
+    pub fn contains(&self, shape: &[usize]) -> bool {
+        let limits = self.min.iter().zip(&self.max);
+        shape.len() == self.min.len()
+            && shape.iter().zip(limits).all(|(length, (min, max))| (min..=max).contains(&length))
+    }
+}
+
+/// A GPU generation that TensorRT-RTX builds for, with the number that it has there.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    strum::Display,
+    strum::EnumString,
+    strum::VariantArray,
+    strum::VariantNames,
+)]
+#[strum(serialize_all = "lowercase")]
+#[repr(i32)]
+pub enum Target {
+    /// The GPU of this machine, which must be the only target.
+    Current = 1,
+    Sm75 = 75,
+    Sm80 = 80,
+    Sm86 = 86,
+    Sm89 = 89,
+    Sm120 = 120,
+    Sm121 = 121,
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct BuildOptions {
     /// One for each dynamic input.
     pub ranges: Vec<ShapeRange>,
     /// Lets float32 products round their operands to 10 bits of mantissa.
     pub tf32: bool,
+    /// The GPUs to build for. With none, TensorRT-RTX builds for all that it supports by default,
+    /// and TensorRT 11 for the current one.
+    pub targets: Vec<Target>,
+    /// Keeps the names of the nodes that each fused layer came from, for profiles.
+    pub detailed: bool,
 }
 
 /// Follows the builder's phases, from any of its threads. A panic here cancels the build.
@@ -47,6 +87,8 @@ impl Progress for () {}
 struct Context<'a> {
     progress: &'a dyn Progress,
     cancelled: AtomicBool,
+    /// One for each phase that is under way, since phases nest and can change threads.
+    spans: Mutex<HashMap<String, tracing::Span>>,
     /// The writer, or the error that it gave.
     output: Mutex<io::Result<&'a mut (dyn Write + Send)>>,
 }
@@ -78,7 +120,10 @@ unsafe extern "C" fn phase_start(
     unsafe {
         let parent = (!parent.is_null()).then(|| text(parent));
         with_context(context, |own| {
-            own.progress.start(&text(phase), parent.as_deref(), steps.max(0) as u64)
+            let phase = text(phase);
+            own.progress.start(&phase, parent.as_deref(), steps.max(0) as u64);
+            lock(&own.spans)
+                .insert(phase.clone(), tracing::debug_span!("builder phase", name = phase));
         });
     }
 }
@@ -90,7 +135,13 @@ unsafe extern "C" fn step_complete(context: *mut c_void, phase: *const c_char, s
 
 unsafe extern "C" fn phase_finish(context: *mut c_void, phase: *const c_char) {
     // SAFETY: as in `phase_start`.
-    unsafe { with_context(context, |own| own.progress.finish(&text(phase))) };
+    unsafe {
+        with_context(context, |own| {
+            let phase = text(phase);
+            lock(&own.spans).remove(&phase);
+            own.progress.finish(&phase);
+        })
+    };
 }
 
 unsafe extern "C" fn write(context: *mut c_void, bytes: *const c_void, count: usize) -> bool {
@@ -109,6 +160,25 @@ unsafe extern "C" fn write(context: *mut c_void, bytes: *const c_void, count: us
 }
 
 impl Definition<'_> {
+    fn targets(&self, targets: &[Target]) -> Result<Vec<i32>> {
+        let mut numbers: Vec<i32> = targets.iter().map(|&target| target as i32).collect();
+        numbers.sort_unstable();
+        numbers.dedup();
+        let (is_current, is_rtx) =
+            (targets.contains(&Target::Current), self.session.version().product == Product::Rtx);
+        let problem = match numbers.len() {
+            2.. if is_current => "the target `current` cannot be combined with others",
+            1.. if !is_current && !is_rtx => {
+                "it builds only for the current GPU; other targets need TensorRT-RTX"
+            }
+            _ if is_current && !has_driver() => {
+                "the target `current` needs a GPU, and NVIDIA's driver was not found"
+            }
+            _ => return Ok(numbers),
+        };
+        Err(Error::NoBuilder { version: self.session.version(), reason: problem.into() })
+    }
+
     /// Builds the engine and writes its plan. After an error, what was written is of no use.
     pub fn build(
         &self,
@@ -127,10 +197,18 @@ impl Definition<'_> {
                 max: dims(&range.max),
             })
             .collect();
-        let context =
-            Context { progress, cancelled: AtomicBool::new(false), output: Mutex::new(Ok(plan)) };
+        let targets = self.targets(&options.targets)?;
+        let context = Context {
+            progress,
+            cancelled: AtomicBool::new(false),
+            spans: Mutex::default(),
+            output: Mutex::new(Ok(plan)),
+        };
         let build = TrtBuild {
             tf32: options.tf32,
+            detailed: options.detailed,
+            targets: targets.as_ptr(),
+            target_count: targets.len() as i32,
             threads: std::thread::available_parallelism().map_or(1, NonZero::get) as i32,
             ranges: ranges.as_ptr(),
             range_count: ranges.len(),

@@ -21,7 +21,7 @@ impl Definition<'_> {
 }
 
 impl Session {
-    pub(crate) fn read_back(&self) -> Result<Network> {
+    fn read_back(&self) -> Result<Network> {
         let mut reader = Reader { session: self, network: Network::default(), ids: HashMap::new() };
         reader.network.inputs = reader.ports(TrtList::TRT_INPUTS)?;
         // SAFETY: the session is live, and the indices are in range.

@@ -7,6 +7,16 @@ use trtforge::formats::onnx::read_tensor;
 use trtforge::runtime::{Named, Range, Shape};
 use trtforge::{Compiled, DType, Model, Options, Profile, ShapeOptions, Tensor, Unbounded};
 
+/// Their first input decides the output's shape too.
+const GENERATORS: [&str; 6] = [
+    "BlackmanWindow",
+    "ConstantOfShape",
+    "HammingWindow",
+    "HannWindow",
+    "MelWeightMatrix",
+    "Range",
+];
+
 #[derive(Clone)]
 pub struct DataSet {
     pub inputs: Vec<Tensor>,
@@ -42,8 +52,12 @@ impl Case {
         Ok(Self { model: trtforge::read_model(&folder.join("model.onnx"))?, data_sets, tolerance })
     }
 
-    /// The case with its inputs from `first` on as constants.
-    pub fn with_constants_from(&self, first: usize) -> Self {
+    /// An operator test passes every operand as an input. An exported model has all but the first
+    /// as constants.
+    pub fn as_exported(&self) -> Self {
+        let first = usize::from(
+            !self.model.graph.nodes.iter().any(|node| GENERATORS.contains(&&*node.kind.key())),
+        );
         let mut case = Self { data_sets: self.data_sets[..1].to_vec(), ..self.clone() };
         let (graph, first) = (&mut case.model.graph, first.min(self.model.graph.inputs.len()));
         graph
@@ -107,7 +121,7 @@ impl Case {
 
 /// Integers must be equal. Floats may differ by a share of the tensor's largest finite value,
 /// since sums that cancel keep the rounding errors of their terms.
-fn compare(actual: &Tensor, expected: &Tensor, float32_tolerance: f64) -> Result<()> {
+pub fn compare(actual: &Tensor, expected: &Tensor, float32_tolerance: f64) -> Result<()> {
     ensure!(
         (actual.dtype(), actual.shape()) == (expected.dtype(), expected.shape()),
         "{actual:?}, expected {expected:?}"

@@ -1,6 +1,12 @@
 //! Converts, builds and evaluates the cases that `tests/generate` writes.
 
 mod case;
+#[cfg(gpu)]
+mod gpu;
+#[cfg(feature = "tensorrt")]
+mod layers;
+#[cfg(feature = "tensorrt")]
+mod sampler;
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -15,29 +21,13 @@ use case::Case;
 /// ONNX's operator tests that do not convert. A name may leave this list, and none may join it.
 const REFUSALS: &str = include_str!("refusals.txt");
 
-/// Their first input decides the output's shape too.
-const GENERATORS: [&str; 6] = [
-    "BlackmanWindow",
-    "ConstantOfShape",
-    "HammingWindow",
-    "HannWindow",
-    "MelWeightMatrix",
-    "Range",
-];
-
 /// ONNX's own. Some of its expected values are written with four digits.
 const ONNX_TOLERANCE: f64 = 1e-3;
 const RANDOM_TOLERANCE: f64 = 2e-5;
 
 fn main() {
     let trials = match std::env::var_os("TRTFORGE_TEST_CASES").map(PathBuf::from) {
-        Some(root) => [
-            trials(&root, "onnx", ONNX_TOLERANCE, operator_test),
-            trials(&root, "random", RANDOM_TOLERANCE, random_case),
-        ]
-        .into_iter()
-        .flatten()
-        .collect(),
+        Some(root) => all_trials(&root),
         None => vec![
             Trial::test("cases", || Err("run `cargo xtask test`, which writes the cases".into()))
                 .with_ignored_flag(true),
@@ -46,30 +36,52 @@ fn main() {
     libtest_mimic::run(&Arguments::from_args(), trials).exit();
 }
 
-fn trials(
+fn all_trials(root: &Path) -> Vec<Trial> {
+    let groups = [
+        for_each_case(root, "onnx", "", operator_test),
+        for_each_case(root, "random", "", random_case),
+        #[cfg(feature = "tensorrt")]
+        layers::trials(),
+        #[cfg(feature = "tensorrt")]
+        for_each_case(root, "race", "", race_model),
+        #[cfg(gpu)]
+        gpu::trials(root),
+    ];
+    groups.into_iter().flatten().collect()
+}
+
+fn trial(name: String, test: impl FnOnce() -> Result<()> + Send + 'static) -> Trial {
+    Trial::test(name, || test().map_err(|error| format!("{error:#}").into()))
+}
+
+/// A trial for each case of a set, named `PREFIXset::case`.
+fn for_each_case(
     root: &Path,
     set: &str,
-    tolerance: f64,
+    prefix: &str,
     test: fn(&str, Case) -> Result<()>,
 ) -> Vec<Trial> {
     let entries = root.join(set).read_dir().expect("the cases are written");
     let names: BTreeSet<String> =
         entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
-    let trial = |name: String| {
+    let tolerance = if set == "onnx" { ONNX_TOLERANCE } else { RANDOM_TOLERANCE };
+    let of_case = |name: String| {
         let folder = root.join(set).join(&name);
-        Trial::test(format!("{set}::{name}"), move || {
-            Case::read(&folder, tolerance)
-                .and_then(|case| test(&name, case))
-                .map_err(|error| format!("{error:#}").into())
+        trial(format!("{prefix}{set}::{name}"), move || {
+            test(&name, Case::read(&folder, tolerance)?)
         })
     };
-    names.into_iter().map(trial).collect()
+    names.into_iter().map(of_case).collect()
+}
+
+#[cfg(feature = "tensorrt")]
+fn session() -> Result<trtforge::tensorrt::Session> {
+    Ok(trtforge::tensorrt::Session::new(std::sync::Arc::new(trtforge::logger::Tracing))?)
 }
 
 #[cfg(feature = "tensorrt")]
 fn build(compiled: &Compiled, only_define: bool) -> Result<()> {
-    let session = trtforge::tensorrt::Session::new(std::sync::Arc::new(trtforge::logger::Tracing))?;
-    let definition = session.define(&compiled.network)?;
+    let definition = session()?.define(&compiled.network)?;
     if !only_define {
         definition.build(&trtforge::build_options(compiled), &(), &mut std::io::sink())?;
     }
@@ -94,12 +106,23 @@ fn random_case(_: &str, case: Case) -> Result<()> {
     )
 }
 
-/// The test passes every operand as an input, and an exported model has all but the first as
-/// constants. That form must convert. The others may be refused, but never be wrong.
+/// What can be known without a GPU of a model that is timed on one.
+#[cfg(feature = "tensorrt")]
+fn race_model(name: &str, case: Case) -> Result<()> {
+    let options = trtforge::build_options(
+        &case.compile(case.profile()?)?.map_err(|refusal| anyhow!(refusal))?,
+    );
+    session()?.parse_with_nvidia(&case.model.files[0])?.build(
+        &options,
+        &(),
+        &mut std::io::sink(),
+    )?;
+    random_case(name, case)
+}
+
+/// The exported form must convert. The others may be refused, but never be wrong.
 fn operator_test(name: &str, case: Case) -> Result<()> {
-    let is_generator =
-        case.model.graph.nodes.iter().any(|node| GENERATORS.contains(&&*node.kind.key()));
-    let exported = case.with_constants_from(usize::from(!is_generator));
+    let exported = case.as_exported();
     match (exported.compile(exported.profile()?)?, REFUSALS.lines().any(|line| line == name)) {
         (Ok(compiled), is_listed) => {
             evaluate_and_build(&exported, &compiled, false)?;

@@ -1,4 +1,4 @@
-"""Write the cases that tests/cases runs: ONNX's own operator tests, and seeded random ones."""
+"""Write the cases that tests/cases runs."""
 
 import argparse
 import hashlib
@@ -8,6 +8,7 @@ from pathlib import Path
 import onnx
 import onnxruntime
 import operator_tests
+import race_models
 import random_cases
 
 
@@ -22,6 +23,7 @@ def main():
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
     sets = {
         "onnx": (Path(operator_tests.__file__).read_bytes(), operator_tests.write_all),
+        "race": (sources, race_models.write_all),
         "random": (
             sources + f"{options} {onnxruntime.__version__}".encode(),
             lambda to: random_cases.write_all(to, options.seed, options.count, options.only),

@@ -22,6 +22,9 @@ REJECTED = (
 )
 DRAWS_PER_CASE = 30
 
+onnxruntime.disable_telemetry_events()
+onnxruntime.set_default_logger_severity(4)
+
 
 def oracle(draft, model):
     if draft.use_reference:
@@ -50,8 +53,6 @@ def write_case(folder, fill, rng):
 
 
 def write_all(folder, seed, count, prefix):
-    onnxruntime.disable_telemetry_events()
-    onnxruntime.set_default_logger_severity(4)
     for module in pkgutil.iter_modules(kinds.__path__):
         importlib.import_module(f"kinds.{module.name}")
     for name, fill in KINDS.items():

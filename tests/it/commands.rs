@@ -38,6 +38,22 @@ fn check_reports_symbolic_shapes() {
 }
 
 #[test]
+fn check_reports_static_costs_at_the_opt_shapes() {
+    let model = Onnx::new("batch 3", &["product = MatMul x w", "y = Relu product"])
+        .constant("w", floats(&[1.0; 15]).reshaped(&[3, 5]));
+    let report =
+        Folder::with(&model).run("check model.onnx --json --dim batch=1:4:9").succeeds().json();
+    assert_eq!(
+        (&report["flops"], &report["weight_bytes"]),
+        (&json!(2 * 4 * 3 * 5 + 4 * 5), &json!(60))
+    );
+    assert_eq!(
+        report["heaviest"][0],
+        json!({ "node": "product", "flops": 120, "weight_bytes": 60 })
+    );
+}
+
+#[test]
 fn check_lists_every_node_that_does_not_convert() {
     let nodes = [
         "a = com.example::First x",

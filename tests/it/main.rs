@@ -2,11 +2,11 @@
 
 mod bad_input;
 #[cfg(feature = "tensorrt")]
+mod bench;
+#[cfg(feature = "tensorrt")]
 mod build;
 mod commands;
 mod folding;
-#[cfg(feature = "tensorrt")]
-mod read_back;
 mod reader;
 mod registry;
 mod support;

@@ -1,8 +1,13 @@
 // The function table of shim.h, for the TensorRT whose headers are on the include path.
 
 #include "add_layer.hpp"
+#include "execute.hpp"
 #include "read_layer.hpp"
 #include "session.hpp"
+
+#if TRTFORGE_ORACLE
+#include <NvOnnxParser.h>
+#endif
 
 namespace {
 
@@ -42,13 +47,15 @@ void set_input(TrtLayer* layer, int32_t index, TrtTensor* tensor) noexcept {
 }
 
 TrtLayer* add_named_layer(
-    TrtSession* session, const TrtLayerParams* params, TrtTensor* const* inputs, int32_t count, const char* name) noexcept {
+    TrtSession* session, const TrtLayerParams* params, TrtTensor* const* inputs, int32_t count, const char* name,
+    const char* metadata) noexcept {
     // TensorRT crashes on a null tensor.
     const int32_t leading = leading_inputs(Enum{params->kind}, count);
     if (count < leading || std::count(inputs, inputs + leading, nullptr) > 0) return nullptr;
     ILayer* layer = add_layer(unwrap(session), *params, reinterpret_cast<ITensor* const*>(inputs), count);
     if (!layer) return nullptr;
     layer->setName(name);
+    layer->setMetadata(metadata);
     for (int32_t index = leading; index < count; ++index) {
         if (inputs[index]) layer->setInput(index, *unwrap(inputs[index]));
     }
@@ -63,6 +70,13 @@ bool build(TrtSession* handle, const TrtBuild* build) noexcept {
     if (!config || !session.builder->setMaxThreads(build->threads)) return false;
     config->setProgressMonitor(&monitor);
     if (!build->tf32) config->clearFlag(BuilderFlag::kTF32);
+    if (build->detailed) config->setProfilingVerbosity(ProfilingVerbosity::kDETAILED);
+#ifdef TRT_MAJOR_RTX
+    if (build->target_count > 0 && !config->setNbComputeCapabilities(build->target_count)) return false;
+    for (int32_t index = 0; index < build->target_count; ++index) {
+        if (!config->setComputeCapability(Enum{build->targets[index]}, index)) return false;
+    }
+#endif
     if (build->range_count > 0) {
         IOptimizationProfile* profile = session.builder->createOptimizationProfile();
         auto set = [&](const TrtShapeRange& range) {
@@ -99,6 +113,21 @@ TrtTensorInfo tensor_info(TrtTensor* tensor) noexcept {
     return {own.getName(), number(own.getType()), convert(own.getDimensions())};
 }
 
+#if TRTFORGE_ORACLE
+bool parse_onnx(TrtSession* handle, void* factory, TrtLogger* logger, const char* path) noexcept {
+    Session& session = unwrap(handle);
+    auto create = reinterpret_cast<decltype(&createNvOnnxParser_INTERNAL)>(factory);
+    auto* parser = static_cast<nvonnxparser::IParser*>(create(session.network.get(), logger, NV_ONNX_PARSER_VERSION));
+    session.weights_owner = std::shared_ptr<nvonnxparser::IParser>(parser);
+    if (!parser) return false;
+    const bool parsed = parser->parseFromFile(path, 0);
+    for (int index = 0; index < parser->getNbErrors(); ++index) {
+        session.recorder.reportError(ErrorCode::kINVALID_ARGUMENT, parser->getError(index)->desc());
+    }
+    return parsed;
+}
+#endif
+
 }  // namespace
 
 extern "C" const TrtApi* TRTFORGE_API() {
@@ -120,6 +149,23 @@ extern "C" const TrtApi* TRTFORGE_API() {
         api.tensor_count = tensor_count;
         api.tensor = tensor;
         api.tensor_info = tensor_info;
+#if TRTFORGE_ORACLE
+        api.parse_onnx = parse_onnx;
+#endif
+        api.load_engine = load_engine;
+        api.destroy_engine = destroy_engine;
+        api.port_count = port_count;
+        api.port = port;
+        api.describe_engine = describe_engine;
+        api.load_runtime_cache = load_runtime_cache;
+        api.save_runtime_cache = save_runtime_cache;
+        api.create_context = create_context;
+        api.destroy_context = destroy_context;
+        api.set_input_shape = set_input_shape;
+        api.output_shape = output_shape;
+        api.max_output_bytes = max_output_bytes;
+        api.bind = bind_tensor;
+        api.enqueue = enqueue;
         return api;
     }();
     return &api;

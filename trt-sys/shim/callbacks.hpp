@@ -75,4 +75,29 @@ private:
     const TrtBuild& build_;
 };
 
+class LayerTimer final : public nvinfer1::IProfiler {
+public:
+    LayerTimer(TrtLayerTimeCallback callback, void* context) : callback_(callback), context_(context) {}
+
+    void reportLayerTime(const char* layer, float milliseconds) noexcept override {
+        callback_(context_, layer, milliseconds);
+    }
+
+private:
+    TrtLayerTimeCallback callback_;
+    void* context_;
+};
+
+// The only way to learn a shape that depends on data. It hands out the buffer that was bound.
+struct FixedOutput final : nvinfer1::IOutputAllocator {
+    void* reallocateOutputAsync(const char*, void*, uint64_t needed, uint64_t, cudaStream_t) noexcept override {
+        return needed <= size ? address : nullptr;
+    }
+    void notifyShape(const char*, const nvinfer1::Dims& dims) noexcept override { shape = dims; }
+
+    void* address = nullptr;
+    uint64_t size = 0;
+    nvinfer1::Dims shape{-1, {}};
+};
+
 }  // namespace

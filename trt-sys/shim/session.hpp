@@ -44,6 +44,7 @@ struct Session {
     ErrorRecorder recorder;
     std::unique_ptr<IBuilder> builder;
     std::unique_ptr<INetworkDefinition> network;
+    std::shared_ptr<void> weights_owner;
     Regions<ILoop> loops;
     Regions<IIfConditional> conditionals;
     uint32_t unused_region = UINT32_MAX;

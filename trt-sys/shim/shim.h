@@ -15,6 +15,8 @@ typedef struct TrtLogger TrtLogger;
 typedef struct TrtSession TrtSession;
 typedef struct TrtLayer TrtLayer;
 typedef struct TrtTensor TrtTensor;
+typedef struct TrtEngine TrtEngine;
+typedef struct TrtContext TrtContext;
 
 typedef struct TrtDims {
     // Negative if there are none, or TensorRT could not compute them.
@@ -82,8 +84,17 @@ typedef struct TrtShapeRange {
 // Callbacks may come from any thread, and must not unwind.
 typedef void (*TrtMessageCallback)(void* context, int32_t code, const char* message);
 
+// Takes the next part of some output. False stops it.
+typedef bool (*TrtWriteCallback)(void* context, const void* bytes, size_t count);
+typedef void (*TrtLayerTimeCallback)(void* context, const char* layer, float milliseconds);
+
 typedef struct TrtBuild {
     bool tf32;
+    // Keeps each layer's source nodes in the engine.
+    bool detailed;
+    // Compute capabilities, for TensorRT-RTX.
+    const int32_t* targets;
+    int32_t target_count;
     int32_t threads;
     const TrtShapeRange* ranges;
     size_t range_count;
@@ -92,9 +103,17 @@ typedef struct TrtBuild {
     // False cancels the build.
     bool (*step_complete)(void* context, const char* phase, int32_t step);
     void (*phase_finish)(void* context, const char* phase);
-    // Takes the next part of the engine. False stops the build.
-    bool (*write)(void* context, const void* bytes, size_t count);
+    TrtWriteCallback write;
 } TrtBuild;
+
+// An input or output of an engine.
+typedef struct TrtPort {
+    TrtTensorInfo info;
+    bool is_input;
+    bool on_host;
+    // For an input.
+    TrtShapeRange range;
+} TrtPort;
 
 typedef enum TrtList { TRT_INPUTS, TRT_OUTPUTS } TrtList;
 
@@ -110,7 +129,8 @@ typedef struct TrtApi {
     void (*mark_output)(TrtSession* session, TrtTensor* tensor, const char* name);
     // Null if TensorRT refuses the layer, or a required input is null.
     TrtLayer* (*add_layer)(
-        TrtSession* session, const TrtLayerParams* params, TrtTensor* const* inputs, int32_t count, const char* name);
+        TrtSession* session, const TrtLayerParams* params, TrtTensor* const* inputs, int32_t count, const char* name,
+        const char* metadata);
     void (*set_input)(TrtLayer* layer, int32_t index, TrtTensor* tensor);
     bool (*build)(TrtSession* session, const TrtBuild* build);
 
@@ -123,6 +143,32 @@ typedef struct TrtApi {
     int32_t (*tensor_count)(TrtSession* session, TrtLayer* layer, TrtList list);
     TrtTensor* (*tensor)(TrtSession* session, TrtLayer* layer, TrtList list, int32_t index);
     TrtTensorInfo (*tensor_info)(TrtTensor* tensor);
+    // Fills the network with NVIDIA's parser. Null unless the crate has the feature `oracle`.
+    bool (*parse_onnx)(TrtSession* session, void* factory, TrtLogger* logger, const char* path);
+
+    // `factory` is createInferRuntime_INTERNAL. `invalidity` gets TensorRT-RTX's reasons, as a mask.
+    TrtEngine* (*load_engine)(
+        void* factory, TrtLogger* logger, TrtMessageCallback error, void* context, const void* plan, size_t size,
+        uint64_t* invalidity);
+    void (*destroy_engine)(TrtEngine* engine);
+    int32_t (*port_count)(TrtEngine* engine);
+    TrtPort (*port)(TrtEngine* engine, int32_t index);
+    // The engine inspector's JSON.
+    bool (*describe_engine)(TrtEngine* engine, TrtWriteCallback write, void* context);
+    // Both are false on TensorRT 11, which has no runtime cache.
+    bool (*load_runtime_cache)(TrtEngine* engine, const void* bytes, size_t size);
+    bool (*save_runtime_cache)(TrtEngine* engine, TrtWriteCallback write, void* context);
+
+    // `cuda_graph` counts on TensorRT-RTX only. `layer_time` may be null.
+    TrtContext* (*create_context)(
+        TrtEngine* engine, bool cuda_graph, TrtMessageCallback error, TrtLayerTimeCallback layer_time, void* context);
+    void (*destroy_context)(TrtContext* context);
+    bool (*set_input_shape)(TrtContext* context, const char* name, const TrtDims* shape);
+    // A length that depends on data is -1 until the engine has run.
+    TrtDims (*output_shape)(TrtContext* context, const char* name);
+    int64_t (*max_output_bytes)(TrtContext* context, const char* name);
+    bool (*bind)(TrtContext* context, const char* name, uint64_t address, uint64_t size);
+    bool (*enqueue)(TrtContext* context, void* stream);
 } TrtApi;
 
 const TrtApi* trtforge_api_rtx(void);

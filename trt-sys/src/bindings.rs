@@ -23,6 +23,16 @@ pub struct TrtTensor {
     _unused: [u8; 0],
 }
 #[repr(C)]
+#[derive(Debug)]
+pub struct TrtEngine {
+    _unused: [u8; 0],
+}
+#[repr(C)]
+#[derive(Debug)]
+pub struct TrtContext {
+    _unused: [u8; 0],
+}
+#[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
 pub struct TrtDims {
     pub rank: i32,
@@ -125,10 +135,27 @@ pub type TrtMessageCallback = ::std::option::Option<
         message: *const ::std::os::raw::c_char,
     ),
 >;
+pub type TrtWriteCallback = ::std::option::Option<
+    unsafe extern "C" fn(
+        context: *mut ::std::os::raw::c_void,
+        bytes: *const ::std::os::raw::c_void,
+        count: usize,
+    ) -> bool,
+>;
+pub type TrtLayerTimeCallback = ::std::option::Option<
+    unsafe extern "C" fn(
+        context: *mut ::std::os::raw::c_void,
+        layer: *const ::std::os::raw::c_char,
+        milliseconds: f32,
+    ),
+>;
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct TrtBuild {
     pub tf32: bool,
+    pub detailed: bool,
+    pub targets: *const i32,
+    pub target_count: i32,
     pub threads: i32,
     pub ranges: *const TrtShapeRange,
     pub range_count: usize,
@@ -154,15 +181,26 @@ pub struct TrtBuild {
             phase: *const ::std::os::raw::c_char,
         ),
     >,
-    pub write: ::std::option::Option<
-        unsafe extern "C" fn(
-            context: *mut ::std::os::raw::c_void,
-            bytes: *const ::std::os::raw::c_void,
-            count: usize,
-        ) -> bool,
-    >,
+    pub write: TrtWriteCallback,
 }
 impl Default for TrtBuild {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct TrtPort {
+    pub info: TrtTensorInfo,
+    pub is_input: bool,
+    pub on_host: bool,
+    pub range: TrtShapeRange,
+}
+impl Default for TrtPort {
     fn default() -> Self {
         let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -218,6 +256,7 @@ pub struct TrtApi {
             inputs: *const *mut TrtTensor,
             count: i32,
             name: *const ::std::os::raw::c_char,
+            metadata: *const ::std::os::raw::c_char,
         ) -> *mut TrtLayer,
     >,
     pub set_input: ::std::option::Option<
@@ -253,6 +292,87 @@ pub struct TrtApi {
     >,
     pub tensor_info:
         ::std::option::Option<unsafe extern "C" fn(tensor: *mut TrtTensor) -> TrtTensorInfo>,
+    pub parse_onnx: ::std::option::Option<
+        unsafe extern "C" fn(
+            session: *mut TrtSession,
+            factory: *mut ::std::os::raw::c_void,
+            logger: *mut TrtLogger,
+            path: *const ::std::os::raw::c_char,
+        ) -> bool,
+    >,
+    pub load_engine: ::std::option::Option<
+        unsafe extern "C" fn(
+            factory: *mut ::std::os::raw::c_void,
+            logger: *mut TrtLogger,
+            error: TrtMessageCallback,
+            context: *mut ::std::os::raw::c_void,
+            plan: *const ::std::os::raw::c_void,
+            size: usize,
+            invalidity: *mut u64,
+        ) -> *mut TrtEngine,
+    >,
+    pub destroy_engine: ::std::option::Option<unsafe extern "C" fn(engine: *mut TrtEngine)>,
+    pub port_count: ::std::option::Option<unsafe extern "C" fn(engine: *mut TrtEngine) -> i32>,
+    pub port:
+        ::std::option::Option<unsafe extern "C" fn(engine: *mut TrtEngine, index: i32) -> TrtPort>,
+    pub describe_engine: ::std::option::Option<
+        unsafe extern "C" fn(
+            engine: *mut TrtEngine,
+            write: TrtWriteCallback,
+            context: *mut ::std::os::raw::c_void,
+        ) -> bool,
+    >,
+    pub load_runtime_cache: ::std::option::Option<
+        unsafe extern "C" fn(
+            engine: *mut TrtEngine,
+            bytes: *const ::std::os::raw::c_void,
+            size: usize,
+        ) -> bool,
+    >,
+    pub save_runtime_cache: ::std::option::Option<
+        unsafe extern "C" fn(
+            engine: *mut TrtEngine,
+            write: TrtWriteCallback,
+            context: *mut ::std::os::raw::c_void,
+        ) -> bool,
+    >,
+    pub create_context: ::std::option::Option<
+        unsafe extern "C" fn(
+            engine: *mut TrtEngine,
+            cuda_graph: bool,
+            error: TrtMessageCallback,
+            layer_time: TrtLayerTimeCallback,
+            context: *mut ::std::os::raw::c_void,
+        ) -> *mut TrtContext,
+    >,
+    pub destroy_context: ::std::option::Option<unsafe extern "C" fn(context: *mut TrtContext)>,
+    pub set_input_shape: ::std::option::Option<
+        unsafe extern "C" fn(
+            context: *mut TrtContext,
+            name: *const ::std::os::raw::c_char,
+            shape: *const TrtDims,
+        ) -> bool,
+    >,
+    pub output_shape: ::std::option::Option<
+        unsafe extern "C" fn(
+            context: *mut TrtContext,
+            name: *const ::std::os::raw::c_char,
+        ) -> TrtDims,
+    >,
+    pub max_output_bytes: ::std::option::Option<
+        unsafe extern "C" fn(context: *mut TrtContext, name: *const ::std::os::raw::c_char) -> i64,
+    >,
+    pub bind: ::std::option::Option<
+        unsafe extern "C" fn(
+            context: *mut TrtContext,
+            name: *const ::std::os::raw::c_char,
+            address: u64,
+            size: u64,
+        ) -> bool,
+    >,
+    pub enqueue: ::std::option::Option<
+        unsafe extern "C" fn(context: *mut TrtContext, stream: *mut ::std::os::raw::c_void) -> bool,
+    >,
 }
 unsafe extern "C" {
     pub fn trtforge_api_rtx() -> *const TrtApi;

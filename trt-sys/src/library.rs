@@ -104,7 +104,6 @@ impl Library {
 
     /// The address of one of the library's exported functions, for the shim to call.
     pub fn function(&self, name: &str) -> Option<*mut c_void> {
-        // SAFETY: the address is only passed on, and the library is never unloaded.
-        unsafe { self.loaded.library.get::<*mut c_void>(name) }.ok().map(|symbol| *symbol)
+        self.loaded.function(name)
     }
 }

@@ -2,6 +2,7 @@
 
 mod bindings;
 mod demo;
+mod gpu_check;
 mod python;
 
 use std::env;
@@ -25,6 +26,8 @@ enum Task {
     },
     /// Run rustfmt, clippy, rustdoc, ruff and mypy
     Lint,
+    /// Pack the GPU checks for a machine that has no Rust, Python or network
+    GpuCheck,
     /// Regenerate trt-sys/src/bindings.rs from the shim's header (needs libclang)
     Bindings,
 }
@@ -34,6 +37,7 @@ fn main() -> Result<()> {
         Task::Demo => demo::run(),
         Task::Test { filter } => test(filter),
         Task::Lint => lint(),
+        Task::GpuCheck => gpu_check::pack(),
         Task::Bindings => bindings::generate(),
     }
 }
@@ -66,10 +70,15 @@ fn run(command: &mut Command) -> Result<()> {
     Ok(())
 }
 
-fn test(filter: Option<String>) -> Result<()> {
-    let python = Environment::with("test")?;
-    let cases = scratch().join("cases");
+/// The tests' Python environment, and the folder of cases that it writes.
+fn test_material() -> Result<(Environment, PathBuf)> {
+    let (python, cases) = (Environment::with("test")?, scratch().join("cases"));
     run(python.tool("python").arg("tests/generate").arg(&cases))?;
+    Ok((python, cases))
+}
+
+fn test(filter: Option<String>) -> Result<()> {
+    let (python, cases) = test_material()?;
     // The tests that need these wheels and cases are ignored by a plain `cargo test`.
     let mut tests = cargo();
     tests.args(["test", "--workspace", "--no-fail-fast", "--", "--include-ignored"]).args(filter);

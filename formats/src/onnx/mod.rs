@@ -37,7 +37,7 @@ pub fn read_model(path: &Path) -> Result<Model, ReadError> {
 fn decode_model(file: bytes::Bytes) -> Parsed<proto::Model> {
     // Writers put `ir_version` first, which tells a damaged model from another kind of file.
     let starts_like_onnx = matches!(file[..], [0x08, 1..=0x40, ..]);
-    let is_plan = file.get(1..4) == Some(b"trt");
+    let is_plan = crate::is_plan(&file);
     if file.is_empty() {
         return Err("the file is empty".into());
     }

@@ -118,6 +118,22 @@ impl Dim {
         }
     }
 
+    /// The number that it is when each symbol has the value that `value_of` gives.
+    pub fn evaluate(&self, value_of: &dyn Fn(&Symbol) -> i64) -> i64 {
+        let of_atom = |atom: &Atom| match atom {
+            Atom::Symbol(symbol) => value_of(symbol),
+            Atom::FloorDiv(a, b) => {
+                Dim::from(a.evaluate(value_of)).floor_div(b.evaluate(value_of)).fixed().unwrap_or(0)
+            }
+            Atom::Min(a, b) => a.evaluate(value_of).min(b.evaluate(value_of)),
+            Atom::Max(a, b) => a.evaluate(value_of).max(b.evaluate(value_of)),
+        };
+        let of_term = |term: &Term| {
+            term.factors.iter().map(of_atom).fold(term.coefficient, i64::saturating_mul)
+        };
+        self.terms().iter().map(of_term).fold(0, i64::saturating_add)
+    }
+
     /// Every symbol in the expression, with repeats.
     pub fn symbols(&self) -> Vec<Symbol> {
         let of_atom = |atom| match atom {

@@ -1,4 +1,3 @@
-use super::divide::floor_div;
 use super::*;
 
 fn symbol(name: &str, min: i64, max: i64) -> Dim {
@@ -49,16 +48,7 @@ fn broadcasting_follows_numpy() {
 }
 
 fn value_of(dim: &Dim, symbols: &[(Dim, i64)]) -> i64 {
-    let atom = |atom: &Atom| match atom {
-        Atom::Symbol(own) => {
-            symbols.iter().find(|(dim, _)| dim.as_symbol() == Some(own)).unwrap().1
-        }
-        Atom::FloorDiv(a, b) => floor_div(value_of(a, symbols), value_of(b, symbols)),
-        Atom::Min(a, b) => value_of(a, symbols).min(value_of(b, symbols)),
-        Atom::Max(a, b) => value_of(a, symbols).max(value_of(b, symbols)),
-    };
-    let term = |term: &Term| term.coefficient * term.factors.iter().map(atom).product::<i64>();
-    dim.terms().iter().map(term).sum()
+    dim.evaluate(&|own| symbols.iter().find(|(dim, _)| dim.as_symbol() == Some(own)).unwrap().1)
 }
 
 fn random_expression(rng: &mut fastrand::Rng, symbols: &[(Dim, i64)], depth: u32) -> (Dim, i64) {

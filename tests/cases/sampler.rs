@@ -1,12 +1,11 @@
-//! Every kind of layer comes back out of TensorRT as it went in.
+//! A network with every kind of layer.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
 
 use strum::{VariantArray, VariantNames};
 use trtforge::convert::{Builder, Dim, Result, Span, Value};
 use trtforge::layers::*;
-use trtforge::tensorrt::Session;
+use trtforge::tensorrt::{BuildOptions, ShapeRange};
 use trtforge::{DType, Tensor};
 use trtforge_tensor::Bounds;
 
@@ -98,8 +97,10 @@ impl Sampler {
             &[&x],
         );
         let scales = Value::from(Tensor::vector(vec![0.5f32, 1.0, 2.0, 4.0]));
-        let quantized =
-            self.layer(LayerKind::Quantize { axis: Some(1), to: DType::Int8 }, &[&x, &scales]);
+        let quantized = self
+            .b
+            .layer(LayerKind::Quantize { axis: Some(1), to: DType::Int8 }, &[&x, &scales])
+            .unwrap();
         self.layer(
             LayerKind::Dequantize { axis: Some(1), to: DType::Float32 },
             &[&quantized, &scales],
@@ -121,7 +122,7 @@ impl Sampler {
         );
         self.layer(
             LayerKind::Scatter { mode: ScatterMode::Nd, axis: 0 },
-            &[&x, &indices, &self.float(&[2, 3, 3, 4])],
+            &[&x, &self.input(DType::Int64, &[1, 2]), &self.float(&[1, 4])],
         );
         let (first, second) = (Some(vec![2, 0, 1]), Some(vec![1, 0]));
         self.layer(
@@ -173,7 +174,14 @@ impl Sampler {
                 bias: ramp(6),
             };
             self.layer(LayerKind::Convolution(layer.clone()), &[&x]);
-            self.layer(LayerKind::Deconvolution(layer.clone()), &[&x]);
+            // TensorRT-RTX builds no deconvolution that is both strided and dilated.
+            self.layer(
+                LayerKind::Deconvolution(Convolution {
+                    window: window(mode, vec![1, 1]),
+                    ..layer.clone()
+                }),
+                &[&x],
+            );
             self.layer(
                 LayerKind::Convolution(Convolution { kernel: None, ..layer }),
                 &[&x, &self.float(&[6, 2, 3, 2])],
@@ -237,49 +245,48 @@ impl Sampler {
     }
 }
 
-/// Each layer with its tensors numbered in order of appearance, so that two networks compare.
-fn wiring(network: &Network) -> Vec<(LayerKind, Vec<Option<usize>>)> {
-    let mut seen: Vec<TensorId> = network.inputs.iter().map(|port| port.tensor).collect();
-    seen.extend(network.layers.iter().flat_map(|layer| &layer.outputs));
-    let number = |id: &Option<TensorId>| seen.iter().position(|own| Some(*own) == *id);
-    network
-        .layers
-        .iter()
-        .map(|layer| (layer.kind.clone(), layer.inputs.iter().map(number).collect()))
-        .collect()
-}
-
-#[test]
-#[ignore = "needs TensorRT; run `cargo xtask test`"]
-fn every_layer_kind_reads_back_as_it_was_added() {
+pub fn every_layer_kind() -> Network {
     let sampler = Sampler { b: Builder::default(), inputs: 0.into() };
     sampler.b.set_source("sample".into());
     sampler.arithmetic();
     sampler.movement();
     sampler.spatial();
     sampler.regions().unwrap();
-    let ours = sampler.b.finish();
-    let covered: BTreeSet<&str> = ours.layers.iter().map(|layer| layer.kind.name()).collect();
+    let network = sampler.b.finish();
+    let covered: BTreeSet<&str> = network.layers.iter().map(|layer| layer.kind.name()).collect();
     assert_eq!(covered, LayerKind::VARIANTS.iter().copied().collect());
+    network
+}
 
-    let theirs = Session::new(Arc::new(trtforge::logger::Tracing))
-        .unwrap()
-        .define(&ours)
-        .unwrap()
-        .read_back()
-        .unwrap();
-    assert_eq!(theirs.layers.len(), ours.layers.len());
-    for (theirs, ours) in wiring(&theirs).into_iter().zip(wiring(&ours)) {
-        assert_eq!(theirs, ours);
-    }
-    assert!(theirs.layers.iter().all(|layer| layer.source.starts_with("sample #")));
-    let ports = |network: &Network| -> Vec<_> {
-        network
-            .inputs
-            .iter()
-            .chain(&network.outputs)
-            .map(|port| (port.name.clone(), network[port.tensor].dtype))
-            .collect()
+/// Each output of [`every_layer_kind`] as a network of its own, with a name and the options to build it.
+pub fn each_alone() -> Vec<(String, Network, BuildOptions)> {
+    let whole = every_layer_kind();
+    let alone = |output: &Port| {
+        let mut network = Network { outputs: vec![output.clone()], ..whole.clone() };
+        network.remove_dead_layers();
+        network.inputs.retain(|port| {
+            network.layers.iter().any(|layer| layer.inputs.contains(&Some(port.tensor)))
+        });
+        let range = |port: &Port| {
+            let shape = |pick: fn(Bounds) -> i64| {
+                network[port.tensor].shape.iter().map(|dim| pick(dim.bounds()) as usize).collect()
+            };
+            ShapeRange {
+                input: port.name.clone(),
+                min: shape(|b| b.min),
+                opt: shape(|b| b.min.midpoint(b.max)),
+                max: shape(|b| b.max),
+            }
+        };
+        let options = BuildOptions {
+            ranges: network.inputs.iter().map(range).collect(),
+            ..BuildOptions::default()
+        };
+        (
+            format!("{}_{}", network.layers.last().unwrap().kind.name(), output.name),
+            network,
+            options,
+        )
     };
-    assert_eq!(ports(&theirs), ports(&ours));
+    whole.outputs.iter().map(alone).collect()
 }

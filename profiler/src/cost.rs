@@ -1,0 +1,251 @@
+//! Named measurements of what a piece of work costs, and their totals for each request.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, LazyLock, Mutex};
+use std::time::{Duration, Instant};
+
+use crate::{Declined, Duplicate, Outcome, lock};
+
+/// Where the work runs.
+#[derive(Clone, Default)]
+pub struct Context {
+    /// `None` for work on the CPU alone.
+    #[cfg(feature = "cuda")]
+    pub stream: Option<Arc<trtforge_cuda::CudaStream>>,
+}
+
+/// Measures from its creation until it is finished.
+pub trait Measurement: Send {
+    fn finish(self: Box<Self>) -> Outcome<Duration>;
+}
+
+impl<F: FnOnce() -> Outcome<Duration> + Send> Measurement for F {
+    fn finish(self: Box<Self>) -> Outcome<Duration> {
+        self()
+    }
+}
+
+pub type Created = Result<Box<dyn Measurement>, Declined>;
+type Creator = Arc<dyn Fn(&Context) -> Created + Send + Sync>;
+
+/// Creators of measurements, by name.
+#[derive(Default)]
+pub struct Costs {
+    creators: Mutex<BTreeMap<String, Creator>>,
+    reported_unknown: Mutex<BTreeSet<String>>,
+}
+
+impl Costs {
+    /// The registry that `--cost` reads. It starts with `wall` and `cpu`, and with `gpu` and
+    /// `kernel` if CUDA is compiled in.
+    pub fn global() -> &'static Self {
+        static GLOBAL: LazyLock<Costs> = LazyLock::new(|| {
+            let creators = [
+                ("wall".to_owned(), Arc::new(wall_time) as Creator),
+                ("cpu".to_owned(), Arc::new(cpu_time)),
+                #[cfg(feature = "cuda")]
+                ("gpu".to_owned(), Arc::new(gpu::event_time)),
+                #[cfg(feature = "cuda")]
+                ("kernel".to_owned(), Arc::new(gpu::kernel_time)),
+            ];
+            Costs { creators: Mutex::new(creators.into()), ..Costs::default() }
+        });
+        &GLOBAL
+    }
+
+    pub fn register(
+        &self,
+        name: &str,
+        creator: impl Fn(&Context) -> Created + Send + Sync + 'static,
+    ) -> Result<(), Duplicate> {
+        let mut creators = lock(&self.creators);
+        if creators.contains_key(name) {
+            return Err(Duplicate { what: "cost measurement", name: name.to_owned() });
+        }
+        creators.insert(name.to_owned(), Arc::new(creator));
+        Ok(())
+    }
+
+    pub fn names(&self) -> Vec<String> {
+        lock(&self.creators).keys().cloned().collect()
+    }
+
+    /// Starts a measurement. An unknown name gives `None`, and a warning the first time.
+    pub fn create(&self, name: &str, context: &Context) -> Option<Created> {
+        let creator = lock(&self.creators).get(name).cloned();
+        if creator.is_none() && lock(&self.reported_unknown).insert(name.to_owned()) {
+            tracing::warn!("there is no cost measurement named {name:?}");
+        }
+        creator.map(|creator| creator(context))
+    }
+}
+
+fn wall_time(_: &Context) -> Created {
+    let start = Instant::now();
+    Ok(Box::new(move || Ok(start.elapsed())))
+}
+
+/// Of all the process's threads, since TensorRT and the evaluator have their own.
+fn cpu_time(_: &Context) -> Created {
+    let start = cpu_time::ProcessTime::try_now().map_err(Declined::because)?;
+    Ok(Box::new(move || Ok(start.try_elapsed()?)))
+}
+
+#[cfg(feature = "cuda")]
+mod gpu {
+    use trtforge_cuda::cudarc::driver::sys::CUevent_flags;
+    use trtforge_cuda::{CudaStream, Error};
+
+    use super::*;
+    use crate::cupti::{Activity, Subscription};
+
+    fn stream_of(context: &Context) -> Result<Arc<CudaStream>, Declined> {
+        context.stream.clone().ok_or_else(|| Declined::because("the work does not run on a GPU"))
+    }
+
+    /// The time between two events on the work's stream.
+    pub fn event_time(context: &Context) -> Created {
+        let stream = stream_of(context)?;
+        // cudarc's own default makes events that keep no time.
+        let mark =
+            move || stream.record_event(Some(CUevent_flags::CU_EVENT_DEFAULT)).map_err(Error::from);
+        let start = mark().map_err(Declined::because)?;
+        Ok(Box::new(move || {
+            Ok(Duration::try_from_secs_f32(start.elapsed_ms(&mark()?).map_err(Error::from)? / 1e3)?)
+        }))
+    }
+
+    /// The summed time of every kernel that the process runs meanwhile.
+    pub fn kernel_time(context: &Context) -> Created {
+        let (stream, subscription) =
+            (stream_of(context)?, Subscription::start().map_err(Declined::because)?);
+        Ok(Box::new(move || {
+            stream.synchronize().map_err(Error::from)?;
+            let recorded = subscription.finish()?;
+            if recorded.dropped > 0 {
+                return Err(format!("CUPTI dropped {} records", recorded.dropped).into());
+            }
+            let kernels = recorded
+                .records
+                .iter()
+                .filter(|record| matches!(record.activity, Activity::Kernel { .. }));
+            Ok(Duration::from_nanos(
+                kernels.map(|kernel| kernel.end.saturating_sub(kernel.start)).sum(),
+            ))
+        }))
+    }
+}
+
+/// The costs of one request, which any number of threads may add to.
+#[derive(Debug, Default)]
+pub struct Request {
+    totals: Mutex<BTreeMap<String, Duration>>,
+    problems: Mutex<BTreeMap<String, String>>,
+}
+
+impl Request {
+    pub fn add(&self, name: &str, cost: Duration) {
+        *lock(&self.totals).entry(name.to_owned()).or_default() += cost;
+    }
+
+    /// Does the work, and adds each of the named costs of it.
+    pub fn measure<T>(
+        &self,
+        costs: &Costs,
+        names: &[String],
+        context: &Context,
+        work: impl FnOnce() -> T,
+    ) -> T {
+        let started: Vec<_> =
+            names.iter().filter_map(|name| Some((name, costs.create(name, context)?))).collect();
+        let result = work();
+        for (name, measurement) in started.into_iter().rev() {
+            match measurement.map_err(Into::into).and_then(Measurement::finish) {
+                Ok(cost) => self.add(name, cost),
+                Err(problem) => _ = lock(&self.problems).insert(name.clone(), problem.to_string()),
+            }
+        }
+        result
+    }
+
+    /// The costs that are whole. One that missed a part of the work is among the problems instead.
+    pub fn totals(&self) -> BTreeMap<String, Duration> {
+        let (mut totals, problems) = (lock(&self.totals).clone(), self.problems());
+        totals.retain(|name, _| !problems.contains_key(name));
+        totals
+    }
+
+    /// Why each cost that is missing could not be measured.
+    pub fn problems(&self) -> BTreeMap<String, String> {
+        lock(&self.problems).clone()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicUsize, Ordering};
+
+    use tracing_subscriber::prelude::*;
+
+    use super::*;
+
+    fn one_second(_: &Context) -> Created {
+        Ok(Box::new(|| Ok(Duration::from_secs(1))))
+    }
+
+    #[test]
+    fn a_duplicate_is_an_error_and_an_unknown_name_is_logged_once() {
+        struct Counter(Arc<AtomicUsize>);
+        impl<S: tracing::Subscriber> tracing_subscriber::Layer<S> for Counter {
+            fn on_event(&self, _: &tracing::Event, _: tracing_subscriber::layer::Context<S>) {
+                self.0.fetch_add(1, Ordering::Relaxed);
+            }
+        }
+        let (costs, warnings) = (Costs::default(), Arc::new(AtomicUsize::new(0)));
+        costs.register("known", one_second).unwrap();
+        assert!(costs.register("known", one_second).is_err());
+        tracing::subscriber::with_default(
+            tracing_subscriber::registry().with(Counter(warnings.clone())),
+            || {
+                for name in ["a", "a", "b", "a", "known"] {
+                    assert_eq!(costs.create(name, &Context::default()).is_some(), name == "known");
+                }
+            },
+        );
+        assert_eq!(warnings.load(Ordering::Relaxed), 2);
+    }
+
+    #[test]
+    fn threads_add_to_one_request_and_a_declined_cost_is_explained() {
+        let (costs, request, names) =
+            (Costs::default(), Request::default(), ["fixed".to_owned(), "never".to_owned()]);
+        costs.register("fixed", one_second).unwrap();
+        costs.register("never", |_| Err(Declined::because("no meter"))).unwrap();
+        std::thread::scope(|scope| {
+            for _ in 0..8 {
+                scope.spawn(|| {
+                    (0..100)
+                        .for_each(|_| request.measure(&costs, &names, &Context::default(), || ()))
+                });
+            }
+        });
+        assert_eq!(request.totals(), [("fixed".to_owned(), Duration::from_secs(800))].into());
+        assert_eq!(request.problems()["never"], "no meter");
+    }
+
+    #[test]
+    fn wall_time_counts_sleep_and_cpu_time_counts_work() {
+        let (request, pause) = (Request::default(), Duration::from_millis(20));
+        request.measure(
+            Costs::global(),
+            &["wall".into(), "cpu".into()],
+            &Context::default(),
+            || {
+                let start = cpu_time::ThreadTime::now();
+                while start.elapsed() < pause {}
+                std::thread::sleep(pause);
+            },
+        );
+        assert!(request.totals()["wall"] >= 2 * pause && request.totals()["cpu"] >= pause);
+    }
+}

@@ -1,0 +1,96 @@
+//! What a network costs, as far as its shapes tell.
+
+use std::collections::HashMap;
+
+use trtforge_layers::{Layer, LayerKind, MatrixOperation, TensorId};
+use trtforge_tensor::{Dim, Symbol, Tensor};
+
+use crate::Compiled;
+
+/// A product and a sum count as two operations. Any other layer that computes counts one for
+/// each element, and a loop's body counts once.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct StaticCost {
+    pub flops: u64,
+    pub weight_bytes: u64,
+}
+
+impl std::ops::AddAssign for StaticCost {
+    fn add_assign(&mut self, other: Self) {
+        self.flops = self.flops.saturating_add(other.flops);
+        self.weight_bytes += other.weight_bytes;
+    }
+}
+
+impl Compiled {
+    /// The total and each node's share, at the inputs' OPT shapes. Shared weights count once, for
+    /// the first node that uses them.
+    pub fn static_costs(&self) -> (StaticCost, Vec<(&str, StaticCost)>) {
+        let mut optimal = HashMap::new();
+        for (port, input) in self.network.inputs.iter().zip(&self.profile.inputs) {
+            let lengths = self.network[port.tensor].shape.iter().zip(&input.lengths);
+            optimal.extend(
+                lengths
+                    .filter_map(|(dim, length)| Some((dim.as_symbol()?, length.range.opt as i64))),
+            );
+        }
+        let value_of = |symbol: &Symbol| optimal.get(symbol).copied().unwrap_or(1);
+        let (mut total, mut nodes, mut positions) =
+            (StaticCost::default(), Vec::new(), HashMap::new());
+        for layer in &self.network.layers {
+            let cost = self.cost_of(layer, &|dim| dim.evaluate(&value_of).max(0) as u64);
+            let position = *positions.entry(&layer.source).or_insert(nodes.len());
+            nodes.resize(nodes.len().max(position + 1), (&*layer.source, StaticCost::default()));
+            nodes[position].1 += cost;
+            total += cost;
+        }
+        (total, nodes)
+    }
+
+    fn cost_of(&self, layer: &Layer, length: &dyn Fn(&Dim) -> u64) -> StaticCost {
+        use LayerKind::*;
+        let lengths = |id: Option<&TensorId>| {
+            id.map_or(Vec::new(), |&id| self.network[id].shape.iter().map(length).collect())
+        };
+        let (input, output) =
+            (lengths(layer.inputs.iter().flatten().next()), lengths(layer.outputs.first()));
+        let product = |lists: &[&[u64]]| lists.concat().into_iter().fold(1, u64::saturating_mul);
+        let taps = |size: &[usize]| size.iter().map(|&length| length as u64).collect::<Vec<_>>();
+        let flops = match &layer.kind {
+            Convolution(own) => {
+                product(&[&output, &taps(&own.window.size), &[2 * input[1] / own.groups as u64]])
+            }
+            Deconvolution(own) => {
+                product(&[&input, &taps(&own.window.size), &[2 * output[1] / own.groups as u64]])
+            }
+            MatrixMultiply(left, _) => product(&[
+                &output,
+                &[2, input[input.len() - 1 - usize::from(*left == MatrixOperation::Transpose)]],
+            ]),
+            Pooling(own) => product(&[&output, &taps(&own.window.size)]),
+            Cumulative { .. }
+            | Normalization { .. }
+            | Reduce { .. }
+            | SoftMax { .. }
+            | TopK { .. } => product(&[&input]),
+            Activation { .. }
+            | Dequantize { .. }
+            | ElementWise(_)
+            | GridSample { .. }
+            | ParametricRelu
+            | Quantize { .. }
+            | Resize(_)
+            | Unary(_) => product(&[&output]),
+            _ => 0,
+        };
+        let weights: Vec<&Tensor> = match &layer.kind {
+            Constant(tensor) => vec![tensor],
+            Convolution(own) | Deconvolution(own) => own.kernel.iter().chain(&own.bias).collect(),
+            _ => Vec::new(),
+        };
+        StaticCost {
+            flops,
+            weight_bytes: weights.iter().map(|tensor| tensor.bytes().len() as u64).sum(),
+        }
+    }
+}

@@ -1,0 +1,240 @@
+use std::ffi::{CString, c_void};
+use std::ptr::NonNull;
+use std::sync::{Arc, Mutex, OnceLock};
+
+use trtforge_cuda::CudaContext;
+use trtforge_logger::Logger;
+use trtforge_tensor::DType;
+use trtforge_trt_sys::{Library, TrtDims, TrtEngine, TrtWriteCallback};
+
+use super::layer_times::{NodeNames, node_names};
+use crate::callbacks::{Errors, lock, record, shim_logger};
+use crate::codes::{dtype_of, lengths, text};
+use crate::definition::c_name;
+use crate::{Error, Result, ShapeRange, call};
+
+/// The bits of `nvinfer1::EngineInvalidityDiagnostics`, from the lowest.
+const INVALIDITIES: [&str; 7] = [
+    "it was built by another version of TensorRT; build it again with this one",
+    "it was not built for this GPU; build it with `--target current`",
+    "the driver is older than the engine needs; update the driver",
+    "this TensorRT is for an older CUDA than the one that built the engine",
+    "the GPU has too little memory for it",
+    "the file is damaged, or is no engine of this TensorRT",
+    "CUDA reported an error",
+];
+
+fn explain(invalidity: u64, reported: Option<String>) -> String {
+    let known = INVALIDITIES.iter().enumerate().filter(|(bit, _)| invalidity >> bit & 1 == 1);
+    let mut reasons: Vec<&str> = known.map(|(_, reason)| *reason).collect();
+    if reasons.is_empty() {
+        reasons.push(
+            "an engine needs the TensorRT version that built it, and a GPU that it was built for",
+        );
+    }
+    reasons.join("; ") + &reported.map_or(String::new(), |reported| format!(" ({reported})"))
+}
+
+/// An input or output of an engine.
+#[derive(Clone, Debug)]
+pub struct EnginePort {
+    pub name: String,
+    pub dtype: DType,
+    /// The shapes that an input may have. `None` for an output.
+    pub range: Option<ShapeRange>,
+    /// TensorRT keeps some small integer tensors in host memory.
+    pub on_host: bool,
+    pub(super) c_name: CString,
+}
+
+/// A plan, loaded onto a GPU.
+pub struct Engine {
+    pub(super) raw: NonNull<TrtEngine>,
+    pub(super) library: &'static Library,
+    pub(super) gpu: Arc<CudaContext>,
+    pub(super) errors: Box<Errors>,
+    /// Held while the engine itself or its runtime cache is used.
+    pub(super) exclusive: Mutex<()>,
+    ports: Vec<EnginePort>,
+    input_count: usize,
+    nodes: OnceLock<NodeNames>,
+}
+
+// SAFETY: TensorRT ties no object to a thread, and every call on the engine holds `exclusive`.
+unsafe impl Send for Engine {}
+// SAFETY: as above.
+unsafe impl Sync for Engine {}
+
+unsafe extern "C" fn append(context: *mut c_void, bytes: *const c_void, count: usize) -> bool {
+    // SAFETY: the context is the vector in `Engine::collect`, and the shim passes `count` bytes.
+    unsafe {
+        (*context.cast::<Vec<u8>>())
+            .extend_from_slice(std::slice::from_raw_parts(bytes.cast(), count))
+    };
+    true
+}
+
+impl Engine {
+    /// A plan can hold code for the GPU, so load only those that you trust.
+    pub fn load(plan: &[u8], gpu: Arc<CudaContext>, logger: Arc<dyn Logger>) -> Result<Self> {
+        let _span = tracing::debug_span!("load engine").entered();
+        let library = Library::load()?;
+        let failed = |reason: String| Error::Load { version: library.version, reason };
+        let factory = library
+            .function("createInferRuntime_INTERNAL")
+            .ok_or_else(|| failed("it has no runtime".into()))?;
+        gpu.bind_to_thread()?;
+        let (api, raw_logger, errors, mut invalidity) =
+            (library.api, shim_logger(library.api, &logger), Errors::new(logger), 0);
+        // SAFETY: the shim matches the library, a context is current, and `errors` is dropped last.
+        let raw = unsafe {
+            call!(
+                api,
+                load_engine(
+                    factory,
+                    raw_logger,
+                    Some(record),
+                    errors.context(),
+                    plan.as_ptr().cast(),
+                    plan.len(),
+                    &mut invalidity
+                )
+            )
+        };
+        let raw = NonNull::new(raw).ok_or_else(|| failed(explain(invalidity, errors.take())))?;
+        let mut engine = Self {
+            raw,
+            library,
+            gpu,
+            errors,
+            exclusive: Mutex::new(()),
+            ports: Vec::new(),
+            input_count: 0,
+            nodes: OnceLock::new(),
+        };
+        // SAFETY: the engine is live.
+        for index in 0..unsafe { call!(api, port_count(raw.as_ptr())) } {
+            engine.ports.push(engine.port(index)?);
+        }
+        engine.ports.sort_by_key(|port| port.range.is_none());
+        engine.input_count = engine.ports.partition_point(|port| port.range.is_some());
+        Ok(engine)
+    }
+
+    fn port(&self, index: i32) -> Result<EnginePort> {
+        // SAFETY: the engine is live, the index is in range, and the name is a C string.
+        let (port, name) = unsafe {
+            let port = call!(self.library.api, port(self.raw.as_ptr(), index));
+            (port, text(port.info.name))
+        };
+        let dtype = dtype_of(port.info.data_type)
+            .ok_or_else(|| Error::Run(format!("`{name}` has an unknown type")))?;
+        let sizes = |dims: &TrtDims| {
+            lengths(dims)?
+                .iter()
+                .map(|&length| usize::try_from(length).ok())
+                .collect::<Option<Vec<_>>>()
+        };
+        let shape =
+            |dims: &TrtDims| sizes(&port.info.dims).or_else(|| sizes(dims)).unwrap_or_default();
+        let range = port.is_input.then(|| ShapeRange {
+            input: name.clone(),
+            min: shape(&port.range.min),
+            opt: shape(&port.range.opt),
+            max: shape(&port.range.max),
+        });
+        Ok(EnginePort { c_name: c_name(&name)?, name, dtype, range, on_host: port.on_host })
+    }
+
+    /// The inputs, then the outputs.
+    pub fn ports(&self) -> &[EnginePort] {
+        &self.ports
+    }
+
+    pub fn inputs(&self) -> &[EnginePort] {
+        &self.ports[..self.input_count]
+    }
+
+    pub fn outputs(&self) -> &[EnginePort] {
+        &self.ports[self.input_count..]
+    }
+
+    fn collect(
+        &self,
+        produce: impl FnOnce(TrtWriteCallback, *mut c_void) -> bool,
+    ) -> Option<Vec<u8>> {
+        let (_exclusive, mut bytes) = (lock(&self.exclusive), Vec::new());
+        self.gpu.bind_to_thread().ok()?;
+        produce(Some(append), (&raw mut bytes).cast()).then_some(bytes)
+    }
+
+    /// Reuses kernels that TensorRT-RTX compiled in an earlier run. Call it before making a
+    /// context. False if they are for another GPU, driver or version, which does no harm.
+    pub fn load_runtime_cache(&mut self, cache: &[u8]) -> bool {
+        // SAFETY: the engine is live and not shared, and TensorRT copies the bytes.
+        let loaded = self.gpu.bind_to_thread().is_ok()
+            && unsafe {
+                call!(
+                    self.library.api,
+                    load_runtime_cache(self.raw.as_ptr(), cache.as_ptr().cast(), cache.len())
+                )
+            };
+        self.errors.take();
+        loaded
+    }
+
+    /// The kernels compiled so far. `None` on TensorRT 11, whose plans hold their kernels.
+    pub fn runtime_cache(&self) -> Option<Vec<u8>> {
+        // SAFETY: the engine is live, and `collect` passes a matching callback and context.
+        self.collect(|write, context| unsafe {
+            call!(self.library.api, save_runtime_cache(self.raw.as_ptr(), write, context))
+        })
+    }
+
+    pub(super) fn node_names(&self) -> &NodeNames {
+        self.nodes.get_or_init(|| {
+            // SAFETY: as in `runtime_cache`.
+            let json = self.collect(|write, context| unsafe {
+                call!(self.library.api, describe_engine(self.raw.as_ptr(), write, context))
+            });
+            node_names(&json.unwrap_or_default())
+        })
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        self.gpu.record_err(self.gpu.bind_to_thread());
+        // SAFETY: contexts borrow the engine, so none is left.
+        unsafe { call!(self.library.api, destroy_engine(self.raw.as_ptr())) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_reason_is_at_the_bit_that_the_header_gives_it() {
+        let header = std::fs::read_to_string(
+            trtforge_trt_headers::SUPPORTED[0].find().unwrap().join("NvInferRuntime.h"),
+        )
+        .unwrap();
+        for (name, words) in [
+            ("kVERSION_MISMATCH", "another version"),
+            ("kUNSUPPORTED_CC", "not built for this GPU"),
+            ("kOLD_CUDA_DRIVER", "update the driver"),
+            ("kOLD_CUDA_RUNTIME", "older CUDA"),
+            ("kINSUFFICIENT_GPU_MEMORY", "too little memory"),
+            ("kMALFORMED_ENGINE", "damaged"),
+            ("kCUDA_ERROR", "CUDA reported"),
+        ] {
+            let bit: u32 =
+                header.split_once(&format!("{name} = 1ULL << ")).unwrap().1[..1].parse().unwrap();
+            assert!(explain(1 << bit, None).contains(words), "{name}");
+        }
+        assert!(
+            explain(0, Some("bad tag".into())).ends_with("a GPU that it was built for (bad tag)")
+        );
+    }
+}

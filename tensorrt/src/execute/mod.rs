@@ -1,0 +1,14 @@
+//! Runs engines on a GPU.
+//!
+//! An [`Engine`] is shared between threads. Each thread has a [`Context`], which runs on the
+//! caller's own buffers, or a [`Runner`], which adds buffers and copies.
+
+mod context;
+mod engine;
+mod layer_times;
+mod runner;
+
+pub use context::{Context, ContextOptions};
+pub use engine::{Engine, EnginePort};
+pub use layer_times::{LayerTime, layer_profiler};
+pub use runner::Runner;

@@ -1,0 +1,194 @@
+//! The ways to run an engine, on the transformer of the set `race`.
+
+#![expect(unsafe_code)]
+
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+use libtest_mimic::Trial;
+use trtforge::Tensor;
+use trtforge::cuda::DeviceBuffer;
+use trtforge::cuda::cudarc::driver::result::{memcpy_dtoh_async, memcpy_htod_async};
+use trtforge::formats::onnx::read_tensor;
+use trtforge::tensorrt::{BuildOptions, ContextOptions, Runner};
+
+use super::{compiled, gpu, load, plan, runner};
+use crate::case::{Case, compare};
+use crate::{ONNX_TOLERANCE, session, trial};
+
+type Check = fn(&Case, &[u8]) -> Result<()>;
+
+pub fn trials(root: &Path) -> Vec<Trial> {
+    let checks: [(&str, Check); 7] = [
+        ("threads_and_graphs", threads_and_graphs),
+        ("own_buffers_and_stream", own_buffers_and_stream),
+        ("buffers_are_reused", buffers_are_reused),
+        ("runtime_cache", runtime_cache),
+        ("layer_times", layer_times),
+        ("errors", errors),
+        ("command_line", command_line),
+    ];
+    let of_check = |(name, check): (&str, Check)| {
+        let folder = root.join("race/transformer");
+        trial(format!("gpu::execution::{name}"), move || {
+            let case = Case::read(&folder, ONNX_TOLERANCE)?;
+            let compiled = compiled(&case)?;
+            check(
+                &case,
+                &plan(
+                    &session()?.define(&compiled.network)?,
+                    BuildOptions { detailed: true, ..trtforge::build_options(&compiled) },
+                )?,
+            )
+        })
+    };
+    checks.map(of_check).into()
+}
+
+fn threads_and_graphs(case: &Case, plan: &[u8]) -> Result<()> {
+    let engine = &load(plan)?;
+    let work = |cuda_graph: bool| {
+        let mut runner = Runner::new(
+            engine.context(&ContextOptions { cuda_graph, ..ContextOptions::default() })?,
+        );
+        // Repeats let a graph be captured and replayed, and the change of shape then outdates it.
+        (0..2).try_for_each(|_| {
+            case.check(|inputs| (0..4).try_fold(Vec::new(), |_, _| Ok(runner.run(inputs)?)))
+        })
+    };
+    std::thread::scope(|scope| {
+        [false, true, false, true]
+            .map(|graph| scope.spawn(move || work(graph)))
+            .into_iter()
+            .try_for_each(|thread| thread.join().unwrap())
+    })
+}
+
+fn own_buffers_and_stream(case: &Case, plan: &[u8]) -> Result<()> {
+    let (engine, gpu) = (load(plan)?, gpu()?);
+    let stream = gpu.new_stream()?;
+    let mut context = engine
+        .context(&ContextOptions { stream: Some(stream.clone()), ..ContextOptions::default() })?;
+    case.check(|inputs| {
+        context.set_shapes(inputs.iter().map(Tensor::shape))?;
+        let [input, output] = [
+            DeviceBuffer::new(&gpu, context.bytes_needed(0)?)?,
+            DeviceBuffer::new(&gpu, context.bytes_needed(1)?)?,
+        ];
+        let mut bytes = vec![0u8; output.size()];
+        // SAFETY: the sizes are the context's, and the stream is waited for while all memory lives.
+        unsafe {
+            ensure!(
+                context.enqueue(&[(input.address(), input.size()), (output.address(), 1)]).is_err(),
+                "a short buffer is accepted"
+            );
+            memcpy_htod_async(input.address(), &inputs[0].bytes()[..], stream.cu_stream())?;
+            context
+                .enqueue(&[(input.address(), input.size()), (output.address(), output.size())])?;
+            memcpy_dtoh_async(&mut bytes, output.address(), stream.cu_stream())?;
+        }
+        stream.synchronize()?;
+        Ok(vec![Tensor::from_storage(engine.outputs()[0].dtype, context.shape(1).unwrap(), bytes)])
+    })
+}
+
+fn buffers_are_reused(case: &Case, plan: &[u8]) -> Result<()> {
+    let engine = load(plan)?;
+    let mut runner = runner(&engine)?;
+    let mut addresses = Vec::new();
+    for largest_first in [1, 0, 1] {
+        runner.run(&case.data_sets[largest_first].inputs)?;
+        addresses.push((runner.input_mut(0).as_ptr(), runner.output(0).unwrap().1.as_ptr()));
+    }
+    ensure!(addresses.iter().all(|pair| *pair == addresses[0]), "a buffer was allocated again");
+    Ok(())
+}
+
+fn runtime_cache(case: &Case, plan: &[u8]) -> Result<()> {
+    let (first, mut second) = (load(plan)?, load(plan)?);
+    case.check(|inputs| Ok(runner(&first)?.run(inputs)?))?;
+    let is_rtx = session()?.version().product == trtforge::tensorrt::Product::Rtx;
+    ensure!(!second.load_runtime_cache(b"not a cache"));
+    ensure!(first.runtime_cache().is_some_and(|cache| second.load_runtime_cache(&cache)) == is_rtx);
+    case.check(|inputs| Ok(runner(&second)?.run(inputs)?))
+}
+
+fn layer_times(case: &Case, plan: &[u8]) -> Result<()> {
+    let engine = load(plan)?;
+    let mut runner = Runner::new(
+        engine.context(&ContextOptions { time_layers: true, ..ContextOptions::default() })?,
+    );
+    runner.run(&case.data_sets[1].inputs)?;
+    let times = runner.context().layer_times();
+    let is_node = |name: &String| case.model.graph.nodes.iter().any(|node| node.name == *name);
+    ensure!(
+        times.iter().any(|layer| !layer.time.is_zero() && layer.nodes.iter().any(is_node)),
+        "no layer has a time and a node: {times:?}"
+    );
+    Ok(())
+}
+
+fn errors(case: &Case, plan: &[u8]) -> Result<()> {
+    let error = load(&plan[..plan.len() / 2]).err().map(|error| error.to_string());
+    ensure!(error.is_some_and(|error| error.contains("cannot load the engine")));
+    let engine = load(plan)?;
+    let mut runner = runner(&engine)?;
+    let too_large = trtforge::runtime::sample_tensor(trtforge::DType::Float32, &[9, 16, 256], 0);
+    ensure!(
+        runner.run(&[too_large]).is_err_and(|error| error.to_string().contains("the engine takes"))
+    );
+    case.check(|inputs| Ok(runner.run(inputs)?))
+}
+
+fn command_line(case: &Case, plan: &[u8]) -> Result<()> {
+    let (folder, model) = (tempfile::tempdir()?, case.model.files[0].canonicalize()?);
+    std::fs::write(folder.path().join("engine"), plan)?;
+    std::os::unix::fs::symlink(model.with_file_name(""), folder.path().join("case"))?;
+    let trtforge = |arguments: &str| {
+        let binary =
+            std::env::var("TRTFORGE_BINARY").unwrap_or(env!("CARGO_BIN_EXE_trtforge").into());
+        let target = std::env::var("TRTFORGE_TARGET").unwrap_or("current".into());
+        let output = Command::new(binary)
+            .args(arguments.split(' '))
+            .args(["--target", &target])
+            .current_dir(&folder)
+            .output()?;
+        ensure!(
+            output.status.success(),
+            "{arguments}: {}",
+            String::from_utf8_lossy(&output.stderr)
+        );
+        Ok(())
+    };
+    for source in ["case/model.onnx", "engine"] {
+        trtforge(&format!(
+            "run {source} --device gpu --inputs case/test_data_set_0 --outputs out --runtime-cache cache"
+        ))?;
+        compare(
+            &read_tensor(&folder.path().join("out/output_0.pb"))?.1,
+            &case.data_sets[0].outputs[0],
+            ONNX_TOLERANCE,
+        )?;
+    }
+    trtforge(
+        "bench engine --json results.json --trace trace.json --cost gpu,kernel --iterations 20 --warm-up 50",
+    )?;
+    let read = |name: &str| {
+        anyhow::Ok(serde_json::from_slice::<serde_json::Value>(&std::fs::read(
+            folder.path().join(name),
+        )?)?)
+    };
+    let (results, trace) = (read("results.json")?, read("trace.json")?);
+    ensure!(
+        results["costs"]["run"]["kernel"].as_f64() > Some(0.0) && results["layers"][0].is_object(),
+        "{results}"
+    );
+    for group in ["Host", "TensorRT layers", "CUDA calls", "GPU 0"] {
+        ensure!(
+            trace["traceEvents"].as_array().unwrap().iter().any(|event| event["cat"] == group),
+            "the trace lacks {group}"
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,150 @@
+// Engines and their execution contexts.
+#pragma once
+
+#include <cstring>
+#include <string>
+
+#include "session.hpp"
+
+namespace {
+
+// Members are destroyed in reverse order, which is the order that TensorRT requires.
+struct Engine {
+    Engine(TrtMessageCallback error, void* context) : recorder(error, context) {}
+
+    ErrorRecorder recorder;
+    std::unique_ptr<IRuntime> runtime;
+    std::unique_ptr<ICudaEngine> engine;
+#ifdef TRT_MAJOR_RTX
+    std::unique_ptr<IRuntimeCache> cache;
+#endif
+};
+
+struct Context {
+    Context(TrtMessageCallback error, TrtLayerTimeCallback layer_time, void* context)
+        : recorder(error, context), timer(layer_time, context) {}
+
+    ErrorRecorder recorder;
+    LayerTimer timer;
+    std::map<std::string, FixedOutput, std::less<>> data_dependent;
+    std::unique_ptr<IRuntimeConfig> config;
+    std::unique_ptr<IExecutionContext> context;
+};
+
+Engine& unwrap(TrtEngine* engine) { return *reinterpret_cast<Engine*>(engine); }
+Context& unwrap(TrtContext* context) { return *reinterpret_cast<Context*>(context); }
+
+TrtEngine* load_engine(
+    void* factory, TrtLogger* logger, TrtMessageCallback error, void* context, const void* plan, size_t size,
+    [[maybe_unused]] uint64_t* invalidity) noexcept {
+    auto create_runtime = reinterpret_cast<decltype(&createInferRuntime_INTERNAL)>(factory);
+    auto own = std::make_unique<Engine>(error, context);
+    own->runtime.reset(static_cast<IRuntime*>(create_runtime(logger, NV_TENSORRT_VERSION)));
+    if (!own->runtime) return nullptr;
+    own->runtime->setErrorRecorder(&own->recorder);
+    own->engine.reset(own->runtime->deserializeCudaEngine(plan, size));
+#ifdef TRT_MAJOR_RTX
+    if (own->engine) {
+        std::unique_ptr<IRuntimeConfig> config(own->engine->createRuntimeConfig());
+        if (config) own->cache.reset(config->createRuntimeCache());
+    } else if (static_cast<int64_t>(size) >= own->runtime->getEngineHeaderSize()) {
+        own->runtime->getEngineValidity(plan, static_cast<int64_t>(size), invalidity);
+    }
+#endif
+    return own->engine ? reinterpret_cast<TrtEngine*>(own.release()) : nullptr;
+}
+
+void destroy_engine(TrtEngine* engine) noexcept { delete &unwrap(engine); }
+int32_t port_count(TrtEngine* engine) noexcept { return unwrap(engine).engine->getNbIOTensors(); }
+
+TrtPort port(TrtEngine* handle, int32_t index) noexcept {
+    const ICudaEngine& engine = *unwrap(handle).engine;
+    const char* name = engine.getIOTensorName(index);
+    TrtPort port{};
+    port.info = {name, static_cast<int32_t>(engine.getTensorDataType(name)), convert(engine.getTensorShape(name))};
+    port.is_input = engine.getTensorIOMode(name) == TensorIOMode::kINPUT;
+    port.on_host = engine.getTensorLocation(name) == TensorLocation::kHOST;
+    if (port.is_input) {
+        auto shape = [&](OptProfileSelector which) { return convert(engine.getProfileShape(name, 0, which)); };
+        port.range = {
+            name, shape(OptProfileSelector::kMIN), shape(OptProfileSelector::kOPT), shape(OptProfileSelector::kMAX)};
+    }
+    return port;
+}
+
+bool describe_engine(TrtEngine* engine, TrtWriteCallback write, void* context) noexcept {
+    std::unique_ptr<IEngineInspector> inspector(unwrap(engine).engine->createEngineInspector());
+    const char* json = inspector ? inspector->getEngineInformation(LayerInformationFormat::kJSON) : nullptr;
+    return json && write(context, json, std::strlen(json));
+}
+
+#ifdef TRT_MAJOR_RTX
+bool load_runtime_cache(TrtEngine* engine, const void* bytes, size_t size) noexcept {
+    return unwrap(engine).cache && unwrap(engine).cache->deserialize(bytes, size);
+}
+
+bool save_runtime_cache(TrtEngine* engine, TrtWriteCallback write, void* context) noexcept {
+    std::unique_ptr<IHostMemory> bytes(unwrap(engine).cache ? unwrap(engine).cache->serialize() : nullptr);
+    return bytes && bytes->data() && write(context, bytes->data(), bytes->size());
+}
+#else
+bool load_runtime_cache(TrtEngine*, const void*, size_t) noexcept { return false; }
+bool save_runtime_cache(TrtEngine*, TrtWriteCallback, void*) noexcept { return false; }
+#endif
+
+TrtContext* create_context(
+    TrtEngine* handle, [[maybe_unused]] bool cuda_graph, TrtMessageCallback error, TrtLayerTimeCallback layer_time,
+    void* context) noexcept {
+    Engine& engine = unwrap(handle);
+    auto own = std::make_unique<Context>(error, layer_time, context);
+    own->config.reset(engine.engine->createRuntimeConfig());
+    if (!own->config) return nullptr;
+#ifdef TRT_MAJOR_RTX
+    if (engine.cache && !own->config->setRuntimeCache(*engine.cache)) return nullptr;
+    if (cuda_graph && !own->config->setCudaGraphStrategy(CudaGraphStrategy::kWHOLE_GRAPH_CAPTURE)) return nullptr;
+#endif
+    own->context.reset(engine.engine->createExecutionContext(own->config.get()));
+    if (!own->context) return nullptr;
+    own->context->setErrorRecorder(&own->recorder);
+    if (layer_time) own->context->setProfiler(&own->timer);
+    return reinterpret_cast<TrtContext*>(own.release());
+}
+
+void destroy_context(TrtContext* context) noexcept { delete &unwrap(context); }
+
+bool set_input_shape(TrtContext* handle, const char* name, const TrtDims* shape) noexcept {
+    for (auto& output : unwrap(handle).data_dependent) output.second.shape.nbDims = -1;
+    return unwrap(handle).context->setInputShape(name, convert(*shape));
+}
+
+TrtDims output_shape(TrtContext* handle, const char* name) noexcept {
+    Context& own = unwrap(handle);
+    auto found = own.data_dependent.find(name);
+    const bool was_told = found != own.data_dependent.end() && found->second.shape.nbDims >= 0;
+    return convert(was_told ? found->second.shape : own.context->getTensorShape(name));
+}
+
+int64_t max_output_bytes(TrtContext* context, const char* name) noexcept {
+    return unwrap(context).context->getMaxOutputSize(name);
+}
+
+bool bind_tensor(TrtContext* handle, const char* name, uint64_t address, uint64_t size) noexcept {
+    Context& own = unwrap(handle);
+    void* memory = reinterpret_cast<void*>(address);
+    const Dims shape = own.context->getTensorShape(name);
+    const bool is_open = std::count(shape.d, shape.d + std::max(shape.nbDims, 0), -1) > 0;
+    const bool is_output = own.context->getEngine().getTensorIOMode(name) == TensorIOMode::kOUTPUT;
+    if (is_output && (is_open || own.data_dependent.count(name) > 0)) {
+        FixedOutput& output = own.data_dependent[name];
+        output.address = memory;
+        output.size = size;
+        if (!own.context->setOutputAllocator(name, &output)) return false;
+    }
+    return own.context->setTensorAddress(name, memory);
+}
+
+bool enqueue(TrtContext* context, void* stream) noexcept {
+    return unwrap(context).context->enqueueV3(static_cast<cudaStream_t>(stream));
+}
+
+}  // namespace
