@@ -8,7 +8,7 @@ use trtforge::layers::ActivationType;
 /// `com.example::Snake(x) = x + sin²(frequency · x) / frequency`
 fn snake(op: &Op, b: &Builder) -> Result<Value> {
     let (x, frequency) = (op.input(0)?, op.attribute_or("frequency", 1f32)?);
-    let wave = b.unary(trtforge::layers::UnaryOperation::Sin, &b.mul(&x, frequency)?)?;
+    let wave = b.sin(&b.mul(&x, frequency)?)?;
     b.add(&x, b.div(b.mul(&wave, &wave)?, frequency)?)
 }
 

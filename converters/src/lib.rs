@@ -2,6 +2,8 @@
 //!
 //! Each file holds one family of operators and ends in the table that registers them.
 
+mod common;
+mod microsoft;
 mod onnx;
 
 use std::error::Error;
@@ -15,10 +17,13 @@ use prelude::*;
 /// What every converter file needs.
 mod prelude {
     pub use trtforge_layers::{ActivationType, LayerKind, ReduceOperation, SampleMode};
-    pub use trtforge_lower::{Builder, Result, Span, Value, decline, invalid, require};
+    pub use trtforge_lower::{Arg, Builder, Result, Span, Value, decline, invalid, require};
     pub use trtforge_registry::{Converter, Op, resolve_axes, resolve_axis};
     pub use trtforge_tensor::{DType, Dim, Tensor};
 
+    pub use crate::common::operands::{
+        dtype_attribute, in_float32, lengths, shape_input, to_float32,
+    };
     pub(crate) use crate::row;
 }
 
@@ -43,7 +48,7 @@ pub fn register_builtins(
     registry: &Registry,
 ) -> std::result::Result<(), Box<dyn Error + Send + Sync>> {
     let kinds = OpKinds::global();
-    for Family { path, table } in onnx::FAMILIES {
+    for Family { path, table } in onnx::FAMILIES.iter().chain(microsoft::FAMILIES) {
         let family =
             path.iter().try_fold(OpKind::ROOT, |parent, key| kinds.declare(key, parent))?;
         for converter in table() {

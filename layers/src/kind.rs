@@ -16,6 +16,9 @@ pub enum LayerKind {
         alpha: Real,
         beta: Real,
     },
+    /// `softmax(query · keyᵀ + mask) · value` on `[batch, heads, tokens, width]`, with no scaling.
+    /// Key and value may have fewer heads. A boolean mask is true where attending is allowed.
+    Attention(CausalMaskKind),
     Cast(DType),
     Concatenation {
         axis: usize,
@@ -52,6 +55,13 @@ pub enum LayerKind {
         outside: SampleMode,
     },
     Identity,
+    /// `x / (k + alpha · mean(x²))^beta`, with the mean over a window of channels.
+    Lrn {
+        window: usize,
+        alpha: Real,
+        beta: Real,
+        k: Real,
+    },
     /// Two operands with equally many batch axes.
     MatrixMultiply(MatrixOperation, MatrixOperation),
     /// Data, scale and bias. With groups, each group of channels is normalised together.
@@ -59,6 +69,10 @@ pub enum LayerKind {
         axes: Vec<usize>,
         epsilon: Real,
         groups: usize,
+    },
+    /// Indices, the off and on values, and the depth as a constant scalar.
+    OneHot {
+        axis: usize,
     },
     /// Data and slopes.
     ParametricRelu,
@@ -75,6 +89,23 @@ pub enum LayerKind {
     },
     /// Data, then the shape where it is not a parameter.
     Resize(Resize),
+    /// Data, and how much of each sequence to reverse.
+    ReverseSequence {
+        batch_axis: usize,
+        sequence_axis: usize,
+    },
+    /// Data as for `Attention`; cosines and sines for each token, or tables of them and positions.
+    /// Only the first `width` of each head turn, or all of it for 0.
+    RotaryEmbedding {
+        interleaved: bool,
+        width: usize,
+    },
+    /// `x · scale + shift`, with one number or one for each channel along `axis`.
+    Scale {
+        axis: usize,
+        scale: Option<Tensor>,
+        shift: Option<Tensor>,
+    },
     /// Data, indices and updates. Two updates of one element are undefined.
     Scatter {
         mode: ScatterMode,
@@ -158,6 +189,12 @@ pub struct Padding {
     pub mode: PaddingMode,
     pub before: Vec<usize>,
     pub after: Vec<usize>,
+}
+
+impl Padding {
+    pub fn none(rank: usize) -> Self {
+        Self { mode: PaddingMode::ExplicitRoundDown, before: vec![0; rank], after: vec![0; rank] }
+    }
 }
 
 impl Window {

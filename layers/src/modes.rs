@@ -39,6 +39,8 @@ enumerations! {
     /// Where an axis that is resized to length 1 samples: by the formula, or at index 0.
     ResizeSelector { Formula, Upper }
     ResizeRoundMode { HalfUp, HalfDown, Floor, Ceil }
+    /// Where the diagonal of a causal mask is anchored.
+    CausalMaskKind { None, UpperLeft, LowerRight }
     TripLimit { Count, While }
     LoopOutput { LastValue, Concatenate, Reverse }
 }

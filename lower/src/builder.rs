@@ -133,6 +133,7 @@ impl Builder {
                 Some(tensor.to_i64().iter().map(|&number| number.into()).collect())
             }
             Content::Symbolic(elements) => Some(elements.to_vec()),
+            Content::Sequence(_) => None,
             Content::Computed(id) => self.emitter.borrow_mut().element_symbols(*id),
         };
         match elements {

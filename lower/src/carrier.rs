@@ -3,9 +3,10 @@
 //! Arithmetic on a narrow integer is followed by its wrap-around, so results are exact. `uint64`
 //! travels as the `int64` with the same bits.
 
-use trtforge_layers::{ElementWiseOperation, LayerKind, ReduceOperation, UnaryOperation};
-use trtforge_tensor::{DType, Tensor};
+use trtforge_layers::{ElementWiseOperation, LayerKind, ReduceOperation};
+use trtforge_tensor::{DType, Minifloat, Tensor};
 
+use crate::ops::is_worth_compressing;
 use crate::value::Content;
 use crate::{Builder, Result, Value, decline};
 
@@ -71,6 +72,11 @@ impl Builder {
 
     /// The value in its carrier type.
     pub fn carried(&self, value: &Value) -> Result<Value> {
+        if value.items().is_some() {
+            decline!(
+                "TensorRT has no sequences; only one of a known length, taken apart again, converts"
+            );
+        }
         let carrier = self.carrier(value.dtype)?;
         let Content::Computed(id) = value.content else { return Ok(value.relabelled(carrier)) };
         let id = self.emitter.borrow_mut().cast(id, carrier)?;
@@ -96,14 +102,13 @@ impl Builder {
         }
         // Adding 2^63 gives unsigned numbers the order that signed comparisons see, and undoes itself.
         let reorders = dtype == Some(DType::UInt64) && effect == Effect::Orders;
-        let is_signed_only = effect == Effect::Divides
-            || matches!(kind, LayerKind::Unary(UnaryOperation::Abs | UnaryOperation::Sign));
-        if dtype == Some(DType::UInt64) && is_signed_only {
-            decline!(
-                "TensorRT's {} layer would take uint64 values from 2^63 as negative",
-                kind.name()
-            );
+        if dtype == Some(DType::UInt64) && effect == Effect::Divides {
+            let (LayerKind::ElementWise(_), [Some(a), Some(b)]) = (&kind, inputs) else {
+                decline!("TensorRT cannot average uint64")
+            };
+            return Ok(vec![self.divide_unsigned(a, b)?]);
         }
+        let stays = inputs.iter().flatten().any(|input| input.constant().is_none());
         let mut carried = Vec::with_capacity(inputs.len());
         for (index, input) in inputs.iter().enumerate() {
             carried.push(match input {
@@ -112,6 +117,9 @@ impl Builder {
                 }
                 Some(value) if reorders && is_data(index) => {
                     Some(self.add(self.carried(value)?, i64::MIN)?)
+                }
+                Some(value) if stays && is_worth_compressing(value) => {
+                    Some(self.cast(&self.decompressed(value)?, self.carrier(value.dtype)?)?)
                 }
                 Some(value) => Some(self.carried(value)?),
                 None => None,
@@ -132,10 +140,25 @@ impl Builder {
         Ok(outputs)
     }
 
+    /// Halving the dividend makes it a signed number, and one correction makes up for that.
+    fn divide_unsigned(&self, a: &Value, b: &Value) -> Result<Value> {
+        let (signed_a, signed_b) = (self.carried(a)?, self.carried(b)?);
+        let high_half = self.add(self.div(self.sub(&signed_a, i64::MIN)?, 2)?, 1i64 << 62)?;
+        let half = self.select(&self.less(&signed_a, 0)?, high_half, self.div(&signed_a, 2)?)?;
+        let estimate = self
+            .select(&self.less(&signed_b, 0)?, 0, self.mul(self.div(half, &signed_b)?, 2)?)?
+            .relabelled(DType::UInt64);
+        let is_short = self.at_most(b, self.sub(a, self.mul(&estimate, b)?)?)?;
+        self.add(&estimate, self.cast(&is_short, DType::UInt64)?)
+    }
+
     /// Converts as C does; see [`Tensor::cast`].
     pub fn cast(&self, x: &Value, to: DType) -> Result<Value> {
         if x.dtype == to {
             return Ok(x.clone());
+        }
+        if Minifloat::of(to).is_some() {
+            return self.round_to_minifloat(x, to, true);
         }
         if x.dtype.is_real() && to.is_real() && x.constant().is_some() {
             return Ok(x.relabelled(to));
@@ -195,7 +218,7 @@ impl Builder {
             return Ok(wide.relabelled(dtype));
         }
         let Some((low, high)) = dtype.integer_range() else {
-            decline!("rounding computed values to {dtype} is not supported")
+            return self.round_to_minifloat(wide, dtype, true);
         };
         let period = Value::from(Tensor::from_i64(wide.dtype, &[], vec![high - low + 1]));
         Ok(self.add(self.modulo(&self.sub(wide, low)?, &period)?, low)?.relabelled(dtype))

@@ -129,6 +129,7 @@ impl Emitter {
     pub fn tensor(&mut self, value: &Value) -> Result<TensorId> {
         match &value.content {
             Content::Computed(id) => Ok(*id),
+            Content::Sequence(_) => Err(Error::Internal("a sequence reached a layer".into())),
             Content::Constant(tensor) => self.emit(LayerKind::Constant(tensor.clone()), &[]),
             Content::Symbolic(elements) => {
                 let vector = self.vector(elements)?;

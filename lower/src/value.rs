@@ -24,6 +24,8 @@ pub(crate) enum Content {
     /// A few integers or booleans, each an expression over the inputs' shapes.
     Symbolic(Arc<[Dim]>),
     Computed(TensorId),
+    /// Tensors whose number is known while converting. No layer takes it.
+    Sequence(Arc<[Value]>),
 }
 
 impl From<Tensor> for Value {
@@ -57,6 +59,19 @@ impl Value {
                 shape: shape.iter().map(|&length| length.into()).collect(),
                 content: Content::Symbolic(elements.into()),
             },
+        }
+    }
+
+    /// A list of tensors of this type.
+    pub fn sequence(dtype: DType, items: Vec<Value>) -> Self {
+        Self { dtype, shape: Arc::new([]), content: Content::Sequence(items.into()) }
+    }
+
+    /// The tensors of a sequence.
+    pub fn items(&self) -> Option<&[Value]> {
+        match &self.content {
+            Content::Sequence(items) => Some(items),
+            _ => None,
         }
     }
 
@@ -117,7 +132,7 @@ impl Value {
         }
     }
 
-    pub(crate) fn ty(&self) -> TensorType {
+    pub fn ty(&self) -> TensorType {
         TensorType { dtype: self.dtype, shape: self.shape.to_vec() }
     }
 

@@ -67,13 +67,17 @@ impl Compiled {
                 &output,
                 &[2, input[input.len() - 1 - usize::from(*left == MatrixOperation::Transpose)]],
             ]),
+            Attention(_) => product(&[&output, &[4, lengths(layer.inputs[1].as_ref())[2]]]),
             Pooling(own) => product(&[&output, &taps(&own.window.size)]),
             Cumulative { .. }
             | Normalization { .. }
             | Reduce { .. }
             | SoftMax { .. }
             | TopK { .. } => product(&[&input]),
-            Activation { .. }
+            Lrn { .. }
+            | RotaryEmbedding { .. }
+            | Scale { .. }
+            | Activation { .. }
             | Dequantize { .. }
             | ElementWise(_)
             | GridSample { .. }
@@ -86,6 +90,7 @@ impl Compiled {
         let weights: Vec<&Tensor> = match &layer.kind {
             Constant(tensor) => vec![tensor],
             Convolution(own) | Deconvolution(own) => own.kernel.iter().chain(&own.bias).collect(),
+            Scale { scale, shift, .. } => scale.iter().chain(shift).collect(),
             _ => Vec::new(),
         };
         StaticCost {

@@ -16,7 +16,6 @@ pub enum Purpose {
     /// The engine is for any machine.
     Shipping,
     /// It is for this machine's GPU, and may be profiled there.
-    #[cfg_attr(not(gpu), expect(dead_code))]
     Running,
 }
 

@@ -8,6 +8,7 @@ mod tensor;
 
 pub use dim::{Atom, Bounds, Dim, Symbol, Term};
 pub use dtype::{DType, Element};
+pub use minifloat::Minifloat;
 pub use tensor::{Tensor, TensorError};
 
 use std::fmt;

@@ -13,10 +13,11 @@ enum Specials {
     NanAsNegativeZero,
 }
 
+/// One of the formats.
 #[derive(Clone, Copy)]
-pub(crate) struct Minifloat {
+pub struct Minifloat {
     exponent_bits: u32,
-    mantissa_bits: u32,
+    pub mantissa_bits: u32,
     bias: i32,
     specials: Specials,
 }
@@ -35,6 +36,24 @@ impl Minifloat {
             _ => return None,
         };
         Some(Self { exponent_bits, mantissa_bits, bias, specials })
+    }
+
+    pub fn largest(self) -> f64 {
+        self.magnitude(self.largest_finite_code())
+    }
+
+    /// The exponent of the smallest normal number.
+    pub fn least_exponent(self) -> i32 {
+        i32::from(self.mantissa_bits > 0) - self.bias
+    }
+
+    /// What a number beyond the largest becomes, unless it saturates.
+    pub fn overflow(self) -> f64 {
+        match self.specials {
+            Specials::None => self.largest(),
+            Specials::Ieee => f64::INFINITY,
+            Specials::NanOnTop | Specials::NanAsNegativeZero => f64::NAN,
+        }
     }
 
     /// Zero in the one format that has no sign.
@@ -65,7 +84,7 @@ impl Minifloat {
         }
     }
 
-    pub fn decode(self, code: u8) -> f64 {
+    pub(crate) fn decode(self, code: u8) -> f64 {
         let negative = u32::from(code) & self.sign_bit() != 0;
         let code = u32::from(code) & self.all_ones();
         let past_finite = code.saturating_sub(self.largest_finite_code());
@@ -78,8 +97,9 @@ impl Minifloat {
         if negative { -magnitude } else { magnitude }
     }
 
-    /// An encoder that rounds to nearest, ties to even, and saturates.
-    pub fn encoder(self) -> impl Fn(f64) -> u8 {
+    /// An encoder that rounds to nearest, ties to even, and saturates all but an infinity that
+    /// the format has.
+    pub(crate) fn encoder(self) -> impl Fn(f64) -> u8 {
         let finite: Vec<f64> =
             (0..=self.largest_finite_code()).map(|c| self.magnitude(c)).collect();
         move |value| {
@@ -90,7 +110,8 @@ impl Minifloat {
             let above = finite.partition_point(|&m| m < value.abs()).clamp(1, finite.len() - 1);
             let middle = finite[above - 1].midpoint(finite[above]);
             let up = value.abs() > middle || (value.abs() == middle && above % 2 == 0);
-            let code = (above - usize::from(!up)) as u32;
+            let is_infinite = value.is_infinite() && self.specials == Specials::Ieee;
+            let code = (above - usize::from(!up) + usize::from(is_infinite)) as u32;
             let keeps_sign = code != 0 || self.specials != Specials::NanAsNegativeZero;
             (if value.is_sign_negative() && keeps_sign { code | self.sign_bit() } else { code })
                 as u8

@@ -33,14 +33,18 @@ pub fn dtype_of(code: i32) -> Option<DType> {
     DATA_TYPES.get(usize::try_from(code).ok()?).copied()
 }
 
-/// The members of `nvinfer1::LayerType` that the layer network has.
-#[derive(Clone, Copy, Debug, strum::EnumString, strum::FromRepr, strum::VariantArray)]
+/// The members of `nvinfer1::LayerType` that can be read into the layer network.
+#[derive(
+    Clone, Copy, Debug, PartialEq, strum::EnumString, strum::FromRepr, strum::VariantArray,
+)]
 #[repr(i32)]
 pub enum LayerType {
     Convolution = 0,
     Cast = 1,
     Activation = 2,
     Pooling = 3,
+    Lrn = 4,
+    Scale = 5,
     SoftMax = 6,
     Deconvolution = 7,
     Concatenation = 8,
@@ -69,9 +73,18 @@ pub enum LayerType {
     ConditionalInput = 35,
     ConditionalOutput = 36,
     Scatter = 37,
+    Assertion = 39,
+    OneHot = 40,
     GridSample = 42,
+    ReverseSequence = 44,
     Normalization = 45,
+    Squeeze = 47,
+    Unsqueeze = 48,
     Cumulative = 49,
+    #[strum(serialize = "Attention")]
+    AttentionInput = 51,
+    AttentionOutput = 52,
+    RotaryEmbedding = 53,
 }
 
 pub const NO_DIMS: TrtDims = TrtDims { rank: -1, lengths: [0; 8] };
@@ -146,6 +159,7 @@ mod tests {
             }
             check_all!(
                 ActivationType,
+                CausalMaskKind,
                 ElementWiseOperation,
                 UnaryOperation,
                 ReduceOperation,

@@ -86,6 +86,32 @@ pub unsafe fn decode(p: &TrtLayerParams, wiring: &Wiring) -> Option<LayerKind> {
                 .map(|(nth, value)| if nth <= function.parameter_count() { value } else { 0.0 });
             LayerKind::Activation { function, alpha: alpha.into(), beta: beta.into() }
         }
+        LayerType::AttentionInput => LayerKind::Attention(CausalMaskKind::from_repr(p.operation)?),
+        LayerType::Lrn => LayerKind::Lrn {
+            window: p.count.try_into().ok()?,
+            alpha: p.alpha.into(),
+            beta: p.beta.into(),
+            k: p.gamma.into(),
+        },
+        LayerType::OneHot => {
+            LayerKind::OneHot { axis: p.axis.rem_euclid(wiring.output_rank as i32) as usize }
+        }
+        LayerType::ReverseSequence => LayerKind::ReverseSequence {
+            batch_axis: p.batch_axis.try_into().ok()?,
+            sequence_axis: axis?,
+        },
+        LayerType::RotaryEmbedding => LayerKind::RotaryEmbedding {
+            interleaved: p.interleaved,
+            width: p.count.try_into().ok()?,
+        },
+        LayerType::Scale => {
+            LayerKind::Scale { axis: axis?, scale: flat(&p.weights), shift: flat(&p.bias) }
+        }
+        // The reader turns these into other layers.
+        LayerType::Assertion
+        | LayerType::AttentionOutput
+        | LayerType::Squeeze
+        | LayerType::Unsqueeze => LayerKind::Identity,
         LayerType::Cast => LayerKind::Cast(dtype?),
         LayerType::Concatenation => LayerKind::Concatenation { axis: axis? },
         // SAFETY: the caller's promise is passed on.

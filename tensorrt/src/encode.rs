@@ -54,8 +54,9 @@ pub fn encode(kind: &LayerKind) -> TrtLayerParams {
         Activation { function, alpha, beta } => {
             (p.operation, p.alpha, p.beta) = (*function as i32, alpha.0, beta.0)
         }
+        Attention(causal) => p.operation = *causal as i32,
         Cast(dtype) | Fill(dtype) => p.data_type = dtype_code(*dtype),
-        Concatenation { axis } => p.axis = *axis as i32,
+        Concatenation { axis } | OneHot { axis } => p.axis = *axis as i32,
         Constant(tensor) => (p.size, p.weights) = (dims(tensor.shape()), weights(Some(tensor))),
         Convolution(layer) | Deconvolution(layer) => {
             set_window(&mut p, &layer.window);
@@ -73,6 +74,9 @@ pub fn encode(kind: &LayerKind) -> TrtLayerParams {
         GridSample { interpolation, align_corners, outside } => {
             (p.operation, p.align_corners, p.mode) =
                 (*interpolation as i32, *align_corners, *outside as i32);
+        }
+        Lrn { window, alpha, beta, k } => {
+            (p.count, p.alpha, p.beta, p.gamma) = (*window as i64, alpha.0, beta.0, k.0)
         }
         MatrixMultiply(left, right) => (p.operation, p.mode) = (*left as i32, *right as i32),
         Normalization { axes, epsilon, groups } => {
@@ -101,6 +105,16 @@ pub fn encode(kind: &LayerKind) -> TrtLayerParams {
             (p.operation, p.mode) = (layer.interpolation as i32, layer.coordinates as i32);
             (p.selector, p.rounding) = (layer.single_pixel as i32, layer.rounding as i32);
             (p.alpha, p.exclusive) = (layer.cubic_coefficient.0, layer.exclude_outside);
+        }
+        ReverseSequence { batch_axis, sequence_axis } => {
+            (p.batch_axis, p.axis) = (*batch_axis as i32, *sequence_axis as i32)
+        }
+        RotaryEmbedding { interleaved, width } => {
+            (p.interleaved, p.count) = (*interleaved, *width as i64)
+        }
+        Scale { axis, scale, shift } => {
+            (p.axis, p.weights, p.bias) =
+                (*axis as i32, weights(scale.as_ref()), weights(shift.as_ref()))
         }
         Scatter { mode, axis } => (p.operation, p.axis) = (*mode as i32, *axis as i32),
         Shuffle(layer) => {

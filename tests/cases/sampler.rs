@@ -107,10 +107,37 @@ impl Sampler {
         );
     }
 
+    fn attention(&self) {
+        let (query, keys, angles) =
+            (self.float(&[2, 4, 3, 8]), self.float(&[2, 2, 5, 8]), self.float(&[2, 3, 2]));
+        for &causal in CausalMaskKind::VARIANTS {
+            self.layer(LayerKind::Attention(causal), &[&query, &keys, &keys]);
+        }
+        self.layer(
+            LayerKind::Attention(CausalMaskKind::None),
+            &[&query, &keys, &keys, &self.float(&[2, 1, 3, 5])],
+        );
+        self.layer(
+            LayerKind::RotaryEmbedding { interleaved: true, width: 4 },
+            &[&query, &angles, &angles],
+        );
+        let (table, positions) = (self.float(&[9, 4]), self.input(DType::Int64, &[2, 3]));
+        self.layer(
+            LayerKind::RotaryEmbedding { interleaved: false, width: 0 },
+            &[&query, &table, &table, &positions],
+        );
+    }
+
     fn movement(&self) {
         let (x, indices) = (self.float(&[2, 3, 4]), self.input(DType::Int64, &[2, 3, 1]));
         self.layer(LayerKind::Concatenation { axis: 2 }, &[&x, &x, &self.float(&[2, 3, 1])]);
         self.layer(LayerKind::Identity, &[&x]);
+        self.layer(
+            LayerKind::OneHot { axis: 1 },
+            &[&indices, &self.float(&[2]), &Value::from_dim(3)],
+        );
+        let lengths = Value::from(Tensor::vector(vec![2i32, 4, 3]));
+        self.layer(LayerKind::ReverseSequence { batch_axis: 1, sequence_axis: 2 }, &[&x, &lengths]);
         for (mode, axis, batch_dims) in
             [(GatherMode::Default, 1, 0), (GatherMode::Element, 2, 0), (GatherMode::Nd, 0, 1)]
         {
@@ -165,6 +192,11 @@ impl Sampler {
             padding: Padding { mode, before: vec![1, 0], after: vec![2, 1] },
         };
         let ramp = |count: usize| Some(Tensor::vector((0..count).map(|n| n as f32).collect()));
+        self.layer(
+            LayerKind::Lrn { window: 3, alpha: 0.5.into(), beta: 0.75.into(), k: 2.0.into() },
+            &[&x],
+        );
+        self.layer(LayerKind::Scale { axis: 1, scale: ramp(4), shift: ramp(4) }, &[&x]);
         for &mode in PaddingMode::VARIANTS {
             let layer = Convolution {
                 window: window(mode, vec![1, 2]),
@@ -249,6 +281,7 @@ pub fn every_layer_kind() -> Network {
     let sampler = Sampler { b: Builder::default(), inputs: 0.into() };
     sampler.b.set_source("sample".into());
     sampler.arithmetic();
+    sampler.attention();
     sampler.movement();
     sampler.spatial();
     sampler.regions().unwrap();

@@ -8,7 +8,7 @@ import kinds
 import layout
 import numpy as np
 import onnxruntime
-from draft import KINDS, Draft
+from draft import KINDS, Draft, element_type
 from onnx.reference import ReferenceEvaluator
 from onnxruntime.capi import onnxruntime_pybind11_state as errors
 
@@ -48,6 +48,8 @@ def write_case(folder, fill, rng):
         except REJECTED as error:
             rejection = error
         else:
+            for info, value in zip(model.graph.output, data_sets[0][1], strict=True):
+                info.type.tensor_type.elem_type = element_type(value.dtype)
             return layout.save(folder, model, data_sets)
     raise RuntimeError(f"every draw for {folder.name} was rejected") from rejection
 

@@ -50,10 +50,14 @@ int32_t leading_inputs(LayerType kind, int32_t count) {
     case LayerType::kGRID_SAMPLE:
     case LayerType::kMATRIX_MULTIPLY:
     case LayerType::kPARAMETRIC_RELU:
-    case LayerType::kQUANTIZE: return 2;
+    case LayerType::kQUANTIZE:
+    case LayerType::kREVERSE_SEQUENCE: return 2;
+    case LayerType::kONE_HOT:
+    case LayerType::kROTARY_EMBEDDING:
     case LayerType::kNORMALIZATION:
     case LayerType::kSCATTER:
     case LayerType::kSELECT: return 3;
+    case LayerType::kATTENTION_INPUT: return std::max(count, 3);
     case LayerType::kCONCATENATION: return count;
     default: return 1;
     }
@@ -82,6 +86,15 @@ ILayer* add_boundary_layer(Session& session, const TrtLayerParams& p, ITensor* c
     }
 }
 
+// Attention is not one layer in TensorRT, but a pair. The second stands for it.
+ILayer* add_attention(INetworkDefinition& network, const TrtLayerParams& p, ITensor* const* x, int32_t count) {
+    IAttention* attention =
+        network.addAttentionV2(*x[0], *x[1], *x[2], AttentionNormalizationOp::kSOFTMAX, Enum{p.operation});
+    // Unless it may be decomposed, a type or size that has no fused kernel does not build.
+    if (!attention || !attention->setDecomposable(true) || (count > 3 && !attention->setMask(*x[3]))) return nullptr;
+    return network.getLayer(network.getNbLayers() - 1);
+}
+
 ILayer* add_layer(Session& session, const TrtLayerParams& p, ITensor* const* x, int32_t count) {
     INetworkDefinition& n = *session.network;
     const Enum operation{p.operation}, mode{p.mode}, data_type{p.data_type};
@@ -99,6 +112,7 @@ ILayer* add_layer(Session& session, const TrtLayerParams& p, ITensor* const* x, 
             l.setAlpha(p.alpha);
             l.setBeta(p.beta);
         });
+    case LayerType::kATTENTION_INPUT: return add_attention(n, p, x, count);
     case LayerType::kCAST: return n.addCast(*x[0], data_type);
     case LayerType::kCONCATENATION: return with(n.addConcatenation(x, count), [&](auto& l) { l.setAxis(p.axis); });
     case LayerType::kCONSTANT: return n.addConstant(convert(p.size), convert(p.weights));
@@ -125,12 +139,14 @@ ILayer* add_layer(Session& session, const TrtLayerParams& p, ITensor* const* x, 
             l.setSampleMode(mode);
         });
     case LayerType::kIDENTITY: return n.addIdentity(*x[0]);
+    case LayerType::kLRN: return n.addLRN(*x[0], p.count, p.alpha, p.beta, p.gamma);
     case LayerType::kMATRIX_MULTIPLY: return n.addMatrixMultiply(*x[0], operation, *x[1], mode);
     case LayerType::kNORMALIZATION:
         return with(n.addNormalizationV2(*x[0], *x[1], *x[2], p.axes), [&](auto& l) {
             l.setEpsilon(p.alpha);
             l.setNbGroups(p.groups);
         });
+    case LayerType::kONE_HOT: return n.addOneHot(*x[0], *x[1], *x[2], p.axis);
     case LayerType::kPARAMETRIC_RELU: return n.addParametricReLU(*x[0], *x[1]);
     case LayerType::kPOOLING:
         return with(n.addPoolingNd(*x[0], operation, convert(p.size)), [&](auto& l) {
@@ -150,6 +166,17 @@ ILayer* add_layer(Session& session, const TrtLayerParams& p, ITensor* const* x, 
             l.setCubicCoeff(p.alpha);
             l.setExcludeOutside(p.exclusive);
         });
+    case LayerType::kREVERSE_SEQUENCE:
+        return with(n.addReverseSequence(*x[0], *x[1]), [&](auto& l) {
+            l.setBatchAxis(p.batch_axis);
+            l.setSequenceAxis(p.axis);
+        });
+    case LayerType::kROTARY_EMBEDDING:
+        return n.addRotaryEmbedding(*x[0], *x[1], *x[2], p.interleaved, static_cast<int32_t>(p.count));
+    case LayerType::kSCALE: {
+        const ScaleMode each = std::max(p.weights.count, p.bias.count) > 1 ? ScaleMode::kCHANNEL : ScaleMode::kUNIFORM;
+        return n.addScaleNd(*x[0], each, convert(p.bias), convert(p.weights), Weights{x[0]->getType(), nullptr, 0}, p.axis);
+    }
     case LayerType::kSCATTER:
         return with(n.addScatter(*x[0], *x[1], *x[2], operation), [&](auto& l) { l.setAxis(p.axis); });
     case LayerType::kSELECT: return n.addSelect(*x[0], *x[1], *x[2]);

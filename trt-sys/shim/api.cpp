@@ -56,6 +56,9 @@ TrtLayer* add_named_layer(
     if (!layer) return nullptr;
     layer->setName(name);
     layer->setMetadata(metadata);
+    if (layer->getType() == LayerType::kATTENTION_OUTPUT) {
+        static_cast<IAttentionOutputLayer*>(layer)->getAttention()->setMetadata(metadata);
+    }
     for (int32_t index = leading; index < count; ++index) {
         if (inputs[index]) layer->setInput(index, *unwrap(inputs[index]));
     }

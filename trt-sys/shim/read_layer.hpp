@@ -80,7 +80,11 @@ bool read_layer(Session& session, ILayer& layer, TrtLayerParams& p) {
         p.data_type = number(l.getToType());
     };
     switch (layer.getType()) {
+    case LayerType::kASSERTION:
+    case LayerType::kATTENTION_OUTPUT:
     case LayerType::kIDENTITY:
+    case LayerType::kSQUEEZE:
+    case LayerType::kUNSQUEEZE:
     case LayerType::kPARAMETRIC_RELU:
     case LayerType::kSELECT:
     case LayerType::kSHAPE: return true;
@@ -90,6 +94,11 @@ bool read_layer(Session& session, ILayer& layer, TrtLayerParams& p) {
             p.alpha = l.getAlpha();
             p.beta = l.getBeta();
         });
+    case LayerType::kATTENTION_INPUT: {
+        IAttention& attention = *static_cast<IAttentionInputLayer&>(layer).getAttention();
+        p.operation = number(attention.getCausalKind());
+        return attention.getNormalizationOperation() == AttentionNormalizationOp::kSOFTMAX;
+    }
     case LayerType::kCAST: return as<ICastLayer>(layer, [&](auto& l) { p.data_type = number(l.getToType()); });
     case LayerType::kCONCATENATION: return as<IConcatenationLayer>(layer, [&](auto& l) { p.axis = l.getAxis(); });
     case LayerType::kCONSTANT:
@@ -111,6 +120,10 @@ bool read_layer(Session& session, ILayer& layer, TrtLayerParams& p) {
         return as<IFillLayer>(layer, [&](auto& l) {
             p.operation = number(l.getOperation());
             p.data_type = number(l.getToType());
+            if (!has_input(l, 0)) p.size = convert(l.getDimensions());
+            if (has_input(l, 1)) return;
+            p.alpha = l.isAlphaBetaInt64() ? l.getAlphaInt64() : l.getAlpha();
+            p.beta = l.isAlphaBetaInt64() ? l.getBetaInt64() : l.getBeta();
         });
     case LayerType::kGATHER:
         return as<IGatherLayer>(layer, [&](auto& l) {
@@ -124,6 +137,13 @@ bool read_layer(Session& session, ILayer& layer, TrtLayerParams& p) {
             p.align_corners = l.getAlignCorners();
             p.mode = number(l.getSampleMode());
         });
+    case LayerType::kLRN:
+        return as<ILRNLayer>(layer, [&](auto& l) {
+            p.count = l.getWindowSize();
+            p.alpha = l.getAlpha();
+            p.beta = l.getBeta();
+            p.gamma = l.getK();
+        });
     case LayerType::kMATRIX_MULTIPLY:
         return as<IMatrixMultiplyLayer>(layer, [&](auto& l) {
             p.operation = number(l.getOperation(0));
@@ -135,6 +155,7 @@ bool read_layer(Session& session, ILayer& layer, TrtLayerParams& p) {
             p.alpha = l.getEpsilon();
             p.groups = l.getNbGroups();
         });
+    case LayerType::kONE_HOT: return as<IOneHotLayer>(layer, [&](auto& l) { p.axis = l.getAxis(); });
     case LayerType::kPOOLING:
         return as<IPoolingLayer>(layer, [&](auto& l) {
             get_window(l, p);
@@ -164,6 +185,23 @@ bool read_layer(Session& session, ILayer& layer, TrtLayerParams& p) {
             p.alpha = l.getCubicCoeff();
             p.exclusive = l.getExcludeOutside();
         });
+    case LayerType::kREVERSE_SEQUENCE:
+        return as<IReverseSequenceLayer>(layer, [&](auto& l) {
+            p.batch_axis = l.getBatchAxis();
+            p.axis = l.getSequenceAxis();
+        });
+    case LayerType::kROTARY_EMBEDDING:
+        return as<IRotaryEmbeddingLayer>(layer, [&](auto& l) {
+            p.interleaved = l.getInterleaved();
+            p.count = l.getRotaryEmbeddingDim();
+        });
+    case LayerType::kSCALE: {
+        auto& scale = static_cast<IScaleLayer&>(layer);
+        p.axis = scale.getChannelAxis();
+        p.weights = convert(scale.getScale());
+        p.bias = convert(scale.getShift());
+        return scale.getMode() != ScaleMode::kELEMENTWISE && scale.getPower().count == 0;
+    }
     case LayerType::kSCATTER:
         return as<IScatterLayer>(layer, [&](auto& l) {
             p.operation = number(l.getMode());

@@ -39,20 +39,23 @@ typedef struct TrtLayerParams {
     int32_t mode;
     int32_t data_type;
     int32_t axis;
+    int32_t batch_axis;
     uint32_t axes;
-    // Output channels, batch axes or k.
+    // Output channels, batch axes, k, or the width of a window or a rotation.
     int64_t count;
     int64_t groups;
     // A loop's or conditional's number.
     uint32_t region;
     float alpha;
     float beta;
+    float gamma;
     int32_t rounding;
     int32_t selector;
     bool keep_dims;
     bool exclusive;
     bool reverse;
     bool align_corners;
+    bool interleaved;
     bool zero_is_placeholder;
     TrtDims start;
     // A shape, or a window's size.

@@ -22,8 +22,8 @@ fn relu(op: &Op, b: &Builder) -> Result<Value> {
     if x.dtype().is_integer() { b.max(x, 0) } else { b.activation(Relu, &x) }
 }
 
-fn gelu(op: &Op, b: &Builder) -> Result<Value> {
-    b.activation(op.choice("approximate", &[("none", GeluErf), ("tanh", GeluTanh)])?, &op.input(0)?)
+fn gelu_function(op: &Op) -> Result<ActivationType> {
+    op.choice("approximate", &[("none", GeluErf), ("tanh", GeluTanh)])
 }
 
 fn softplus(op: &Op, b: &Builder) -> Result<Value> {
@@ -52,19 +52,66 @@ fn clip(op: &Op, b: &Builder) -> Result<Value> {
     high.map_or(Ok(raised.clone()), |high| b.min(&raised, high))
 }
 
+pub(crate) fn swish(b: &Builder, x: &Value, alpha: f32) -> Result<Value> {
+    b.mul(x, b.activation(Sigmoid, &b.mul(x, alpha)?)?)
+}
+
+fn mish(op: &Op, b: &Builder) -> Result<Value> {
+    b.mul(op.input(0)?, b.activation(Tanh, &softplus(op, b)?)?)
+}
+
+fn celu(op: &Op, b: &Builder) -> Result<Value> {
+    let (x, alpha) = (op.input(0)?, op.attribute_or("alpha", 1f32)?);
+    b.select(&b.greater(&x, 0)?, &x, b.mul(b.sub(b.exp(&b.div(&x, alpha)?)?, 1)?, alpha)?)
+}
+
+fn shrink(op: &Op, b: &Builder) -> Result<Value> {
+    let (x, bias, limit) =
+        (op.input(0)?, op.attribute_or("bias", 0f32)?, op.attribute_or("lambd", 0.5f32)?);
+    in_float32(b, &x, |x| {
+        b.select(
+            &b.less(x, -limit)?,
+            b.add(x, bias)?,
+            b.select(&b.greater(x, limit)?, b.sub(x, bias)?, 0)?,
+        )
+    })
+}
+
+fn gated_gelu(op: &Op, b: &Builder) -> Result<Value> {
+    in_float32(b, &op.input(0)?, |gate| {
+        b.mul(b.activation(gelu_function(op)?, gate)?, to_float32(b, &op.input(1)?)?)
+    })
+}
+
+fn swish_of_input(op: &Op, b: &Builder) -> Result<Value> {
+    swish(b, &op.input(0)?, op.attribute_or("alpha", 1.0)?)
+}
+
+/// Those with a second input, which the first one gates.
+pub fn gated_table() -> Vec<Converter> {
+    vec![
+        row("GeGLU", 29.., gated_gelu),
+        row("SwiGLU", 28.., |op, b| b.mul(swish_of_input(op, b)?, op.input(1)?)),
+    ]
+}
+
 pub fn table() -> Vec<Converter> {
     vec![
+        row("Celu", 12.., celu),
         row("Clip", 6.., clip),
         row("Elu", 6.., native(Elu, &[("alpha", 1.0)])),
-        row("Gelu", 20.., gelu),
+        row("Gelu", 20.., |op, b| b.activation(gelu_function(op)?, &op.input(0)?)),
         row("HardSigmoid", 6.., native(HardSigmoid, &[("alpha", 0.2), ("beta", 0.5)])),
         row("HardSwish", 14.., hard_swish),
         row("LeakyRelu", 6.., native(LeakyRelu, &[("alpha", 0.01)])),
+        row("Mish", 18.., mish),
         row("Relu", 6.., relu),
         row("Selu", 6.., native(Selu, &[("alpha", 1.673_263_2), ("gamma", 1.050_701)])),
+        row("Shrink", 9.., shrink),
         row("Sigmoid", 6.., native(Sigmoid, &[])),
         row("Softplus", 1.., softplus),
         row("Softsign", 1.., native(Softsign, &[])),
+        row("Swish", 24.., swish_of_input),
         row("Tanh", 6.., native(Tanh, &[])),
         row("ThresholdedRelu", 10.., native(ThresholdedRelu, &[("alpha", 1.0)])),
     ]

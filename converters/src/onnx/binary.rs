@@ -2,7 +2,6 @@
 
 use trtforge_layers::ElementWiseOperation::{self, *};
 
-use super::{in_float32, to_float32};
 use crate::prelude::*;
 
 fn native(operation: ElementWiseOperation) -> impl Fn(&Op, &Builder) -> Result<Value> {
@@ -67,6 +66,24 @@ fn parametric_relu(op: &Op, b: &Builder) -> Result<Value> {
     b.layer(LayerKind::ParametricRelu, &[&x, &slope])
 }
 
+fn modulo(op: &Op, b: &Builder) -> Result<Value> {
+    let ([x, y], truncates) = (op.inputs()?, op.attribute_or("fmod", false)?);
+    if x.dtype().is_integer() {
+        return if truncates { b.remainder(&x, y) } else { b.modulo(&x, y) };
+    }
+    let remainder = b.float_remainder(&x, &y)?;
+    if truncates {
+        return Ok(remainder);
+    }
+    let has_other_sign = b.less(b.mul(b.sign(&remainder)?, b.sign(&y)?)?, 0)?;
+    let signed_zero = b.mul(b.sign(&y)?, 0)?;
+    b.select(
+        &b.equal(&remainder, 0)?,
+        signed_zero,
+        b.select(&has_other_sign, b.add(&remainder, y)?, &remainder)?,
+    )
+}
+
 pub fn table() -> Vec<Converter> {
     vec![
         row("Add", 7.., native(Sum)),
@@ -77,6 +94,7 @@ pub fn table() -> Vec<Converter> {
         row("GreaterOrEqual", 12.., |op, b| b.at_most(op.input(1)?, op.input(0)?)),
         row("Less", 7.., native(Less)),
         row("LessOrEqual", 12.., |op, b| b.at_most(op.input(0)?, op.input(1)?)),
+        row("Mod", 10.., modulo),
         row("Mul", 7.., native(Prod)),
         row("Or", 7.., native(Or)),
         row("Pow", 7.., pow),

@@ -1,6 +1,5 @@
 //! Operators that make a tensor from a few numbers.
 
-use super::{dtype_attribute, shape_input, to_float32};
 use crate::prelude::*;
 
 fn constant(op: &Op, _: &Builder) -> Result<Value> {
@@ -55,10 +54,18 @@ fn range(op: &Op, b: &Builder) -> Result<Value> {
     )
 }
 
+fn eye_like(op: &Op, b: &Builder) -> Result<Value> {
+    let x = op.input(0)?;
+    let is_on_diagonal =
+        b.equal(super::rearrange::diagonal_offsets(b, x.shape())?, op.attribute_or("k", 0i64)?)?;
+    b.cast(&is_on_diagonal, dtype_attribute(op, "dtype")?.unwrap_or(x.dtype()))
+}
+
 pub fn table() -> Vec<Converter> {
     vec![
         row("Constant", 1.., constant),
         row("ConstantOfShape", 9.., constant_of_shape),
+        row("EyeLike", 9.., eye_like),
         row("Range", 11.., range),
     ]
 }

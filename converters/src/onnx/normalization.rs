@@ -2,11 +2,10 @@
 
 use trtforge_layers::UnaryOperation;
 
-use super::{dtype_attribute, to_float32};
 use crate::prelude::*;
 
 /// Before opset 13, these act on everything from the axis on as one row.
-fn along_rows(
+pub(super) fn along_rows(
     compute: fn(&Builder, &Value, usize) -> Result<Value>,
 ) -> impl Fn(&Op, &Builder) -> Result<Value> {
     move |op, b| {
@@ -21,7 +20,7 @@ fn along_rows(
 
 /// Not the logarithm of a softmax, which underflows.
 pub(crate) fn log_softmax(b: &Builder, x: &Value, axis: usize) -> Result<Value> {
-    super::in_float32(b, x, |x| {
+    in_float32(b, x, |x| {
         let shifted = b.sub(x, b.reduce(ReduceOperation::Max, x, &[axis], true)?)?;
         b.sub(&shifted, b.log(&b.sum(&b.exp(&shifted)?, &[axis])?)?)
     })
@@ -43,7 +42,7 @@ pub(crate) fn normalize(
     epsilon: f32,
 ) -> Result<Value> {
     let bias = bias.map_or(Ok(Value::number(DType::Float32, 0.0)), |bias| to_float32(b, bias))?;
-    super::in_float32(b, x, |x| b.normalize(x, &to_float32(b, scale)?, &bias, axes, epsilon))
+    in_float32(b, x, |x| b.normalize(x, &to_float32(b, scale)?, &bias, axes, epsilon))
 }
 
 /// The mean and the inverse standard deviation over `axes`, in float32.
@@ -56,8 +55,7 @@ pub(crate) fn statistics(
     let x = to_float32(b, x)?;
     let mean = b.mean(&x, axes)?;
     let centred = b.sub(&x, &mean)?;
-    let deviation = b.sqrt(&b.add(b.mean(&b.mul(&centred, &centred)?, axes)?, epsilon)?)?;
-    Ok([mean, b.unary(UnaryOperation::Recip, &deviation)?])
+    Ok([mean, inverse_root_mean_square(b, &centred, axes, epsilon)?])
 }
 
 fn layer_normalization(op: &Op, b: &Builder) -> Result<Vec<Value>> {
@@ -74,10 +72,204 @@ fn layer_normalization(op: &Op, b: &Builder) -> Result<Vec<Value>> {
     Ok(outputs)
 }
 
+/// `1 / sqrt(mean(x²) + epsilon)`, in float32.
+pub(crate) fn inverse_root_mean_square(
+    b: &Builder,
+    x: &Value,
+    axes: &[usize],
+    epsilon: f32,
+) -> Result<Value> {
+    let x = to_float32(b, x)?;
+    b.unary(UnaryOperation::Recip, &b.sqrt(&b.add(b.mean(&b.mul(&x, &x)?, axes)?, epsilon)?)?)
+}
+
+fn rms_normalization(op: &Op, b: &Builder) -> Result<[Value; 2]> {
+    let [x, scale] = op.inputs()?;
+    let axes: Vec<usize> = (op.axis_or("axis", -1, x.rank())?..x.rank()).collect();
+    let inverse = inverse_root_mean_square(b, &x, &axes, op.attribute_or("epsilon", 1e-5)?)?;
+    let normalized = b.cast(&b.mul(to_float32(b, &x)?, &inverse)?, scale.dtype())?;
+    Ok([b.mul(normalized, scale)?, b.cast(&inverse, stash_type(op, b)?)?])
+}
+
+/// Normalises each group of channels, or each channel, over its spatial axes.
+fn normalize_channels(
+    op: &Op,
+    b: &Builder,
+    x: &Value,
+    [scale, bias]: [Value; 2],
+    groups: usize,
+) -> Result<Value> {
+    require!(x.rank() >= 2, "{x} has no channels");
+    let shape = [x.shape()[0].clone(), scale.volume(), x.shape()[2..].iter().product()];
+    let [scale, bias] = [scale, bias].map(|parameter| b.along(&to_float32(b, &parameter)?, 1, 3));
+    let kind = LayerKind::Normalization {
+        axes: vec![2],
+        epsilon: op.attribute_or("epsilon", 1e-5f32)?.into(),
+        groups,
+    };
+    in_float32(b, x, |x| {
+        b.reshape(&b.layer(kind, &[&b.reshape(x, &shape)?, &scale?, &bias?])?, x.shape())
+    })
+}
+
+fn instance_normalization(op: &Op, b: &Builder) -> Result<Value> {
+    let [x, scale, bias] = op.inputs()?;
+    normalize_channels(op, b, &x, [scale, bias], 1)
+}
+
+fn group_normalization(op: &Op, b: &Builder) -> Result<Value> {
+    let ([x, mut scale, mut bias], groups) = (op.inputs()?, op.attribute::<usize>("num_groups")?);
+    stash_type(op, b)?;
+    require!(groups > 0 && x.rank() >= 2, "{x} does not make {groups} groups");
+    // Opset 18 has one scale and bias for each group.
+    if op.opset() < 21 {
+        let members = x.shape()[1].floor_div(scale.volume());
+        (scale, bias) = (
+            b.repeat_each(&b.flatten(&scale)?, 0, &members)?,
+            b.repeat_each(&b.flatten(&bias)?, 0, &members)?,
+        );
+    }
+    // To TensorRT, one group means each channel alone.
+    if groups == 1 {
+        let (axes, [scale, bias]) = (
+            (1..x.rank()).collect::<Vec<_>>(),
+            [scale, bias].map(|parameter| b.along(&parameter, 1, x.rank())),
+        );
+        let plain = normalize(
+            b,
+            &x,
+            &Value::number(DType::Float32, 1.0),
+            None,
+            &axes,
+            op.attribute_or("epsilon", 1e-5)?,
+        )?;
+        return b.add(b.mul(plain, scale?)?, bias?);
+    }
+    normalize_channels(op, b, &x, [scale, bias], groups)
+}
+
+fn batch_normalization(op: &Op, b: &Builder) -> Result<Vec<Value>> {
+    let (x, epsilon, momentum) =
+        (op.input(0)?, op.attribute_or("epsilon", 1e-5f32)?, op.attribute_or("momentum", 0.9f32)?);
+    let is_by_channel = op.attribute_or("spatial", true)?;
+    let x = if x.rank() == 1 { b.unsqueeze(&x, &[1])? } else { x };
+    let parameter = |index: usize| {
+        to_float32(b, &op.input(index)?)
+            .and_then(|own| if is_by_channel { b.along(&own, 1, x.rank()) } else { Ok(own) })
+    };
+    let (scale, bias, mut mean, mut variance, mut outputs) =
+        (parameter(1)?, parameter(2)?, parameter(3)?, parameter(4)?, Vec::new());
+    if op.attribute_or("training_mode", false)? {
+        let (wide, axes) =
+            (to_float32(b, &x)?, (0..x.rank()).filter(|&axis| axis != 1).collect::<Vec<_>>());
+        let own_mean = b.mean(&wide, &axes)?;
+        let centred = b.sub(wide, &own_mean)?;
+        for (running, own) in
+            [(&mut mean, own_mean), (&mut variance, b.mean(&b.mul(&centred, &centred)?, &axes)?)]
+        {
+            let updated = b.add(b.mul(&*running, momentum)?, b.mul(&own, 1.0 - momentum)?)?;
+            outputs.push(b.cast(&b.flatten(&updated)?, op.input(3)?.dtype())?);
+            *running = own;
+        }
+    } else if op.opset() < 14 && op.output_count() > 1 {
+        decline!("it has the outputs of training; export the model in evaluation mode");
+    }
+    let factor = b.div(scale, b.sqrt(&b.add(variance, epsilon)?)?)?;
+    let shift = b.sub(bias, b.mul(mean, &factor)?)?;
+    let flat = |own: &Value| own.constant().map(|tensor| tensor.reshaped(&[tensor.len()]));
+    let y = in_float32(b, &x, |x| match (flat(&factor), flat(&shift)) {
+        (scale @ Some(_), shift @ Some(_)) if is_by_channel && (4..=5).contains(&x.rank()) => b
+            .layer(
+                LayerKind::Scale { axis: 1, scale, shift },
+                &[&b.reshape_axes(x, 1..2, &[factor.volume()])?],
+            ),
+        _ => b.add(b.mul(x, &factor)?, &shift),
+    })?;
+    outputs.insert(0, b.reshape(&y, op.input(0)?.shape())?);
+    Ok(outputs)
+}
+
+fn mean_variance_normalization(op: &Op, b: &Builder) -> Result<Value> {
+    let x = op.input(0)?;
+    let axes = resolve_axes(&op.attribute_or("axes", vec![0i64, 2, 3])?, x.rank())?;
+    in_float32(b, &x, |x| {
+        let centred = b.sub(x, b.mean(x, &axes)?)?;
+        b.div(
+            &centred,
+            b.add(
+                b.sqrt(&b.mean(&b.mul(&centred, &centred)?, &axes)?)?,
+                op.attribute_or("epsilon", 1e-9f32)?,
+            )?,
+        )
+    })
+}
+
+fn lp_normalization(op: &Op, b: &Builder) -> Result<Value> {
+    let x = op.input(0)?;
+    let (axes, order) = ([op.axis_or("axis", -1, x.rank())?], op.attribute_or("p", 2i64)?);
+    require!(order == 1 || order == 2, "attribute `p` is {order}, not 1 or 2");
+    in_float32(b, &x, |x| {
+        // Dividing by the largest first keeps the squares from overflowing or vanishing.
+        let largest = b.reduce(ReduceOperation::Max, &b.abs(x)?, &axes, true)?;
+        let is_zero = b.equal(&largest, 0)?;
+        let scaled = b.div(x, b.select(&b.or(&is_zero, b.is_inf(&largest)?)?, 1, largest)?)?;
+        let norm = if order == 1 {
+            b.sum(&b.abs(&scaled)?, &axes)?
+        } else {
+            b.sqrt(&b.sum(&b.mul(&scaled, &scaled)?, &axes)?)?
+        };
+        b.div(scaled, b.select(&is_zero, 1, norm)?)
+    })
+}
+
+fn local_response_normalization(op: &Op, b: &Builder) -> Result<Value> {
+    let (x, size) = (op.input(0)?, op.attribute::<usize>("size")?);
+    let [alpha, beta, bias] = [
+        op.attribute_or("alpha", 1e-4f32)?,
+        op.attribute_or("beta", 0.75)?,
+        op.attribute_or("bias", 1.0)?,
+    ];
+    require!(size > 0 && x.rank() >= 2, "a window of {size} channels does not fit {x}");
+    let kind =
+        LayerKind::Lrn { window: size, alpha: alpha.into(), beta: beta.into(), k: bias.into() };
+    in_float32(b, &x, |x| match b.layer(kind, &[x]) {
+        Err(trtforge_lower::Error::Declined(_)) => {
+            let squares =
+                b.pad_axis(&b.mul(x, x)?, 1, (((size - 1) / 2).into(), (size / 2).into()), 0)?;
+            let grid = [x.shape()[1].clone(), size.into()];
+            let windows = b.gather(
+                &squares,
+                &b.add(b.positions(&grid, 0, DType::Int32)?, b.positions(&grid, 1, DType::Int32)?)?,
+                1,
+            )?;
+            b.div(
+                x,
+                b.pow(
+                    b.add(
+                        b.mul(b.reduce(ReduceOperation::Avg, &windows, &[2], false)?, alpha)?,
+                        bias,
+                    )?,
+                    beta,
+                )?,
+            )
+        }
+        native => native,
+    })
+}
+
 pub fn table() -> Vec<Converter> {
     vec![
-        row("LayerNormalization", 17.., layer_normalization),
+        row("BatchNormalization", 7.., batch_normalization),
+        row("GroupNormalization", 18.., group_normalization),
+        row("InstanceNormalization", 6.., instance_normalization),
+        // ONNX Runtime writes this, and the simplified one, into the standard domain at any opset.
+        row("LayerNormalization", 1.., layer_normalization),
         row("LogSoftmax", 1.., along_rows(log_softmax)),
+        row("LpNormalization", 1.., lp_normalization),
+        row("LRN", 1.., local_response_normalization),
+        row("MeanVarianceNormalization", 9.., mean_variance_normalization),
+        row("RMSNormalization", 23.., rms_normalization),
+        row("SimplifiedLayerNormalization", 1.., rms_normalization),
         row("Softmax", 1.., along_rows(Builder::softmax)),
     ]
 }

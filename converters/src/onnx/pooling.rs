@@ -2,7 +2,6 @@
 
 use trtforge_layers::{PaddingMode, Pooling, PoolingType, Window};
 
-use super::in_float32;
 use super::window::{padding_of, read_window, with_padding};
 use crate::prelude::*;
 
@@ -159,10 +158,9 @@ fn max_pool(op: &Op, b: &Builder) -> Result<[Option<Value>; 2]> {
     Ok([Some(largest), indices])
 }
 
-fn average_pool(op: &Op, b: &Builder) -> Result<Value> {
-    let x = op.input(0)?;
+pub(crate) fn average(op: &Op, b: &Builder, x: &Value) -> Result<Value> {
     let (pool, includes_padding) =
-        (Pool::read(op, b, &x)?, op.attribute_or("count_include_pad", false)?);
+        (Pool::read(op, b, x)?, op.attribute_or("count_include_pad", false)?);
     // Undilated, the part of a window that overhangs the padding does not count, as in PyTorch.
     if includes_padding
         && pool.padding != pool.asked
@@ -173,7 +171,7 @@ fn average_pool(op: &Op, b: &Builder) -> Result<Value> {
              `count_include_pad` are all set; pad the input yourself, and clear `ceil_mode`"
         );
     }
-    pool.average(&x, includes_padding)
+    pool.average(x, includes_padding)
 }
 
 fn spatial_axes(x: &Value) -> Vec<usize> {
@@ -184,11 +182,28 @@ fn global(operation: ReduceOperation) -> impl Fn(&Op, &Builder) -> Result<Value>
     move |op, b| op.input(0).and_then(|x| b.reduce(operation, &x, &spatial_axes(&x), true))
 }
 
+/// The p-norm, given how to sum.
+fn lp(sum: fn(&Op, &Builder, &Value) -> Result<Value>) -> impl Fn(&Op, &Builder) -> Result<Value> {
+    move |op, b| {
+        let order = op.attribute_or("p", 2i64)?;
+        in_float32(b, &op.input(0)?, |x| {
+            b.pow(sum(op, b, &b.pow(b.abs(x)?, order)?)?, 1.0 / order as f64)
+        })
+    }
+}
+
+fn window_sum(op: &Op, b: &Builder, x: &Value) -> Result<Value> {
+    let pool = Pool::read(op, b, x)?;
+    pool.reduce(ReduceOperation::Sum, b.pad(x, &pool.padding, 0)?)
+}
+
 pub fn table() -> Vec<Converter> {
     vec![
-        row("AveragePool", 1.., average_pool),
+        row("AveragePool", 1.., |op, b| average(op, b, &op.input(0)?)),
         row("GlobalAveragePool", 1.., global(ReduceOperation::Avg)),
+        row("GlobalLpPool", 2.., lp(|_, b, x| b.sum(x, &spatial_axes(x)))),
         row("GlobalMaxPool", 1.., global(ReduceOperation::Max)),
+        row("LpPool", 2.., lp(window_sum)),
         row("MaxPool", 1.., max_pool),
     ]
 }

@@ -2,7 +2,6 @@
 
 use trtforge_layers::ReduceOperation::*;
 
-use super::in_float32;
 use crate::prelude::*;
 
 /// Reduces over some axes, which stay at length 1.

@@ -5,7 +5,6 @@ use trtforge_layers::{
     ResizeTarget,
 };
 
-use super::{shape_input, to_float32};
 use crate::prelude::*;
 
 #[derive(Clone, Copy, PartialEq)]

@@ -18,6 +18,28 @@ fn cumulative_sum(op: &Op, b: &Builder) -> Result<Value> {
     b.cumulative_sum(&x, axis, exclusive, reverse)
 }
 
+fn cumulative_product(op: &Op, b: &Builder) -> Result<Value> {
+    let (x, axis, exclusive, reverse) = arguments(op)?;
+    let oriented = |x: Value| if reverse { b.reverse(&x, axis) } else { Ok(x) };
+    let factors = b.shift(&oriented(x)?, axis, exclusive.into(), 1)?;
+    oriented(b.prefix_scan(&factors, axis, 1.0, |own, earlier, _| b.mul(own, earlier))?)
+}
+
+fn log_cumulative_sum_exp(op: &Op, b: &Builder) -> Result<Value> {
+    let x = op.input(0)?;
+    let axis = op.axis_or("axis", 0, x.rank())?;
+    let log_add_exp = |own: &Value, earlier: &Value, _| {
+        // Equal infinities have no difference.
+        let gap = b.select(&b.equal(own, earlier)?, 0, b.abs(&b.sub(own, earlier)?)?)?;
+        b.add(b.max(own, earlier)?, super::unary::log_one_plus(b, &b.exp(&b.neg(&gap)?)?)?)
+    };
+    in_float32(b, &x, |x| b.prefix_scan(x, axis, f64::NEG_INFINITY, log_add_exp))
+}
+
 pub fn table() -> Vec<Converter> {
-    vec![row("CumSum", 11.., cumulative_sum)]
+    vec![
+        row("CumProd", 26.., cumulative_product),
+        row("CumSum", 11.., cumulative_sum),
+        row("LogCumSumExp", 29.., log_cumulative_sum_exp),
+    ]
 }

@@ -2,7 +2,6 @@
 
 use trtforge_layers::Shuffle;
 
-use super::shape_input;
 use crate::prelude::*;
 
 fn shape(op: &Op, _: &Builder) -> Result<Value> {

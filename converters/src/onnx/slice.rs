@@ -1,6 +1,5 @@
 //! Operators that cut or extend axes.
 
-use super::lengths;
 use crate::prelude::*;
 
 /// Longer than any axis. Exporters write `i64::MAX` for "to the end", which sums would overflow.
@@ -59,18 +58,20 @@ fn split(op: &Op, b: &Builder) -> Result<Vec<Value>> {
             let chunk = length.ceil_div(count);
             (0..count).map(|part| (length - &chunk * part).clamp(0, &chunk)).collect()
         });
+    require!(sizes.len() == count, "it has {} sizes and {count} outputs", sizes.len());
+    split_into(b, &x, axis, &sizes)
+}
+
+/// Pieces of an axis, which the sizes must add up to.
+pub(crate) fn split_into(b: &Builder, x: &Value, axis: usize, sizes: &[Dim]) -> Result<Vec<Value>> {
     let total = sizes.iter().fold(Dim::from(0), |total, size| total + size);
-    let fits = sizes.len() == count
-        && !total.differs_from(length)
+    let fits = x.shape().get(axis).is_some_and(|length| !total.differs_from(length))
         && !sizes.iter().any(|size| size.is_at_most(-1));
-    require!(
-        fits,
-        "the sizes {sizes:?} do not split an axis of length {length} into {count} parts"
-    );
+    require!(fits, "the sizes {sizes:?} do not split axis {axis} of {x}");
     let mut end = Dim::from(0);
     let part = |size: &Dim| {
         end = &end + size;
-        b.slice(&x, axis, Span::new(&end - size, size.max(0)))
+        b.slice(x, axis, Span::new(&end - size, size.max(0)))
     };
     sizes.iter().map(part).collect()
 }

@@ -10,7 +10,7 @@ fn native(operation: UnaryOperation) -> impl Fn(&Op, &Builder) -> Result<Value> 
 
 fn erf(op: &Op, b: &Builder) -> Result<Value> {
     match op.input(0)? {
-        x if x.dtype().is_integer() => super::in_float32(b, &x, |x| b.unary(Erf, x)),
+        x if x.dtype().is_integer() => in_float32(b, &x, |x| b.unary(Erf, x)),
         x => b.unary(Erf, &x),
     }
 }
@@ -23,6 +23,19 @@ fn is_inf(op: &Op, b: &Builder) -> Result<Value> {
         (false, true) => b.and(b.is_inf(&x)?, b.greater(&x, 0)?),
         (false, false) => b.full(x.shape(), DType::Bool, 0),
     }
+}
+
+/// `exp(x) - 1` would round a small `x` away, so that gets another formula.
+fn exp_minus_one(b: &Builder, x: &Value) -> Result<Value> {
+    let half = b.mul(x, 0.5)?;
+    let small = b.mul(b.mul(b.unary(Sinh, &half)?, 2)?, b.exp(&half)?)?;
+    b.select(&b.less(b.abs(x)?, 0.5)?, small, b.sub(b.exp(x)?, 1)?)
+}
+
+/// And so would `log(1 + x)`.
+pub(super) fn log_one_plus(b: &Builder, x: &Value) -> Result<Value> {
+    let small = b.mul(b.unary(Atanh, &b.div(x, b.add(x, 2)?)?)?, 2)?;
+    b.select(&b.less(b.abs(x)?, 0.5)?, small, b.log(&b.add(x, 1)?)?)
 }
 
 pub fn table() -> Vec<Converter> {
@@ -39,10 +52,12 @@ pub fn table() -> Vec<Converter> {
         row("Cosh", 9.., native(Cosh)),
         row("Erf", 9.., erf),
         row("Exp", 6.., native(Exp)),
+        row("Expm1", 29.., |op, b| in_float32(b, &op.input(0)?, |x| exp_minus_one(b, x))),
         row("Floor", 6.., native(Floor)),
         row("IsInf", 10.., is_inf),
         row("IsNaN", 9.., native(IsNan)),
         row("Log", 6.., native(Log)),
+        row("Log1p", 29.., |op, b| in_float32(b, &op.input(0)?, |x| log_one_plus(b, x))),
         row("Neg", 6.., native(Neg)),
         row("Not", 1.., native(Not)),
         row("Reciprocal", 6.., native(Recip)),

@@ -85,13 +85,5 @@ pub(super) fn with_padding(window: &Window, amounts: &[(Dim, Dim)]) -> Option<Wi
 }
 
 pub(super) fn unpadded(window: &Window) -> Window {
-    let zeros = vec![0; window.size.len()];
-    Window {
-        padding: Padding {
-            mode: PaddingMode::ExplicitRoundDown,
-            before: zeros.clone(),
-            after: zeros,
-        },
-        ..window.clone()
-    }
+    Window { padding: Padding::none(window.size.len()), ..window.clone() }
 }

@@ -170,7 +170,7 @@ pub fn binary(
         }),
         Xor => pair.zip(|a, b| a ^ b),
         Equal | Greater | Less => return Ok(pair.compare(operation)),
-        Pow => unreachable!("the rules allow only floats"),
+        Pow => pair.zip(|a, b| (a as f64).powf(b as f64) as i64),
     };
     Ok(Tensor::from_i64(a.dtype(), shape, values))
 }
@@ -186,4 +186,16 @@ pub fn parametric_relu(x: &Tensor, slopes: &Tensor) -> Tensor {
         x.shape(),
         pair.zip(|x, slope| if x >= 0.0 { x } else { slope * x }),
     )
+}
+
+pub fn scale(x: &Tensor, axis: usize, scale: Option<&Tensor>, shift: Option<&Tensor>) -> Tensor {
+    let [scales, shifts] = [(scale, 1.0), (shift, 0.0)]
+        .map(|(given, default)| given.map_or(vec![default], |own| own.to_f32().into()));
+    let mut values = x.to_f32().into_owned();
+    for (channel, plane) in values.chunks_mut(volume(&x.shape()[axis + 1..]).max(1)).enumerate() {
+        plane.iter_mut().for_each(|value| {
+            *value = *value * scales[channel % scales.len()] + shifts[channel % shifts.len()]
+        });
+    }
+    Tensor::from_f32(x.dtype(), x.shape(), values)
 }

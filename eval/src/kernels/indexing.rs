@@ -126,3 +126,28 @@ pub fn top_k(
     }
     vec![pick(x, &positions, shape), Tensor::from_i64(index_type, shape, indices)]
 }
+
+pub fn one_hot(indices: &Tensor, values: &Tensor, axis: usize, shape: &[usize]) -> Tensor {
+    let ((_, depth, inner), hot) = (around(shape, axis), indices.to_i64());
+    let is_on = |at: usize| {
+        position(hot[at / (depth * inner) * inner + at % inner], depth) == Some(at / inner % depth)
+    };
+    pick(values, &(0..volume(shape)).map(|at| Some(is_on(at).into())).collect::<Vec<_>>(), shape)
+}
+
+pub fn reverse_sequence(
+    x: &Tensor,
+    lengths: &Tensor,
+    batch_axis: usize,
+    sequence_axis: usize,
+) -> Tensor {
+    let (lengths, (_, steps, stride), mut positions) =
+        (lengths.to_i64(), around(x.shape(), sequence_axis), Vec::new());
+    for_each_index(x.shape(), |index| {
+        let (step, length) =
+            (index[sequence_axis], lengths[index[batch_axis]].clamp(0, steps as i64) as usize);
+        let source = if step < length { length - 1 - step } else { step };
+        positions.push(Some(positions.len() - step * stride + source * stride));
+    });
+    pick(x, &positions, x.shape())
+}

@@ -1,5 +1,6 @@
 //! One kernel for each layer. The layer's rules have checked the operands and give the shape.
 
+mod attention;
 mod convolution;
 mod elementwise;
 mod indexing;
@@ -40,6 +41,7 @@ pub fn compute(kind: &LayerKind, x: &Inputs, shapes: &[Vec<usize>]) -> Result<Ve
         Activation { function, alpha, beta } => {
             elementwise::activation(&x[0], *function, alpha.0, beta.0)
         }
+        Attention(causal) => attention::attend(x, *causal),
         Cast(to) => x[0].cast(*to),
         Concatenation { axis } => {
             movement::concatenate(x.0.iter().flatten().copied(), *axis, shape)
@@ -60,13 +62,24 @@ pub fn compute(kind: &LayerKind, x: &Inputs, shapes: &[Vec<usize>]) -> Result<Ve
             sampling::grid_sample(&x[0], &x[1], *interpolation, *align_corners, *outside, shape)
         }
         Identity => x[0].clone(),
+        Lrn { window, alpha, beta, k } => {
+            reduce::local_response(&x[0], *window, [alpha.0, beta.0, k.0])
+        }
         MatrixMultiply(left, right) => matrix::multiply((&x[0], *left), (&x[1], *right), shape),
         Normalization { axes, epsilon, groups } => reduce::normalize(x, axes, epsilon.0, *groups),
+        OneHot { axis } => indexing::one_hot(&x[0], &x[1], *axis, shape),
         ParametricRelu => elementwise::parametric_relu(&x[0], &x[1]),
         Pooling(layer) => convolution::pool(layer, &x[0], shape),
         Quantize { axis, to } => quantize::quantize(&x[0], &x[1], *axis, *to),
         Reduce { operation, axes, .. } => reduce::reduce(&x[0], *operation, axes, shape),
         Resize(layer) => sampling::resize(layer, &x[0], shape),
+        ReverseSequence { batch_axis, sequence_axis } => {
+            indexing::reverse_sequence(&x[0], &x[1], *batch_axis, *sequence_axis)
+        }
+        RotaryEmbedding { interleaved, width } => attention::rotate(x, *interleaved, *width),
+        Scale { axis, scale, shift } => {
+            elementwise::scale(&x[0], *axis, scale.as_ref(), shift.as_ref())
+        }
         Scatter { mode, axis } => indexing::scatter(x, *mode, *axis)?,
         Select => movement::select(&x[0], &x[1], &x[2], shape),
         Shape => Tensor::vector(x[0].shape().iter().map(|&length| length as i64).collect()),

@@ -134,3 +134,15 @@ pub fn cumulative_sum(x: &Tensor, axis: i64, exclusive: bool, reverse: bool) -> 
     lines.for_each(|line| scan(&mut values, line, exclusive, i64::wrapping_add));
     Tensor::from_i64(x.dtype(), x.shape(), values)
 }
+
+pub fn local_response(x: &Tensor, window: usize, [alpha, beta, k]: [f32; 3]) -> Tensor {
+    let ((_, channels, inner), values) = (around(x.shape(), 1), x.to_f32());
+    let normalized = |at: usize| {
+        let own = at / inner % channels;
+        let neighbours = own.saturating_sub(window / 2)..channels.min(own + window / 2 + 1);
+        let squares: f32 =
+            neighbours.map(|channel| values[at - own * inner + channel * inner].powi(2)).sum();
+        values[at] / (k + alpha * squares / window as f32).powf(beta)
+    };
+    Tensor::from_f32(x.dtype(), x.shape(), (0..values.len()).map(normalized).collect())
+}

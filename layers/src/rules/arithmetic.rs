@@ -32,7 +32,7 @@ pub(super) fn cumulative(inputs: &Inputs) -> Result<TensorType> {
 
 pub(super) fn element_wise(inputs: &Inputs, operation: ElementWiseOperation) -> Result<TensorType> {
     let allowed = match operation {
-        ElementWiseOperation::Pow => FLOATS,
+        ElementWiseOperation::Equal => PLAIN,
         _ if operation.is_logical() => BOOLEAN,
         _ => NUMBERS,
     };

@@ -192,3 +192,28 @@ pub(super) fn scatter(inputs: &Inputs, mode: ScatterMode, axis: usize) -> Result
     };
     unify(&updated, &inputs.like(2, data)?.shape).map(|_| data.clone())
 }
+
+pub(super) fn one_hot(inputs: &Inputs, axis: usize) -> Result<TensorType> {
+    let (mut shape, values) = (inputs.of(0, INDICES)?.shape.clone(), inputs.of(1, PLAIN)?);
+    let depth = inputs.elements(2, 0)?[0].clone();
+    supported!(
+        depth.fixed().is_some_and(|depth| depth > 0),
+        "TensorRT's OneHot layer needs a constant, positive depth"
+    );
+    require!(
+        axis <= shape.len() && values.shape == [Dim::from(2)],
+        "the values {values} or the axis {axis} do not fit"
+    );
+    shape.insert(axis, depth);
+    Ok(TensorType { dtype: values.dtype, shape })
+}
+
+pub(super) fn reverse_sequence(
+    inputs: &Inputs,
+    batch_axis: usize,
+    sequence_axis: usize,
+) -> Result<TensorType> {
+    let x = has_axis(has_axis(inputs.of(0, PLAIN)?, batch_axis)?, sequence_axis)?;
+    require!(batch_axis != sequence_axis, "the batch and the sequence share axis {batch_axis}");
+    unify(&inputs.of(1, INDICES)?.shape, &x.shape[batch_axis..=batch_axis]).map(|_| x.clone())
+}

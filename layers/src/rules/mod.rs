@@ -4,6 +4,7 @@
 //! same rules to real shapes before each layer, so its kernels can trust their operands.
 
 mod arithmetic;
+mod attention;
 mod layout;
 mod regions;
 mod spatial;
@@ -62,6 +63,7 @@ impl LayerKind {
             Cumulative { .. } | LoopOutput { .. } | Resize(_) | Shuffle(_) | TopK { .. } => {
                 index == 1
             }
+            OneHot { .. } => index == 2,
             Slice(_) => (1..=3).contains(&index),
             _ => false,
         }
@@ -84,6 +86,7 @@ pub fn infer(kind: &LayerKind, operands: &[Option<Operand>]) -> Result<Vec<Tenso
     let inputs = &Inputs { layer: kind.name(), operands };
     let output = match kind {
         Activation { alpha, beta, .. } => arithmetic::activation(inputs, [alpha.0, beta.0])?,
+        Attention(causal) => attention::attention(inputs, *causal)?,
         Cast(to) => arithmetic::cast(inputs, *to)?,
         Concatenation { axis } => layout::concatenation(inputs, *axis)?,
         Constant(tensor) => layout::constant(inputs, tensor)?,
@@ -96,13 +99,22 @@ pub fn infer(kind: &LayerKind, operands: &[Option<Operand>]) -> Result<Vec<Tenso
         Gather { mode, axis, batch_dims } => layout::gather(inputs, *mode, *axis, *batch_dims)?,
         GridSample { outside, .. } => spatial::grid_sample(inputs, *outside)?,
         Identity | ConditionalInput(_) => inputs.get(0)?.clone(),
+        Lrn { window, alpha, beta, k } => {
+            spatial::local_response(inputs, *window, [alpha.0, beta.0, k.0])?
+        }
         MatrixMultiply(left, right) => arithmetic::matrix_multiply(inputs, *left, *right)?,
         Normalization { axes, groups, .. } => arithmetic::normalization(inputs, axes, *groups)?,
+        OneHot { axis } => layout::one_hot(inputs, *axis)?,
         ParametricRelu => arithmetic::parametric_relu(inputs)?,
         Pooling(layer) => spatial::pooling(inputs, layer)?,
         Quantize { axis, to } => arithmetic::rescale(inputs, *axis, (FLOATS, QUANTIZED), *to)?,
         Reduce { axes, keep_dims, .. } => arithmetic::reduce(inputs, axes, *keep_dims)?,
         Resize(layer) => spatial::resize(inputs, layer)?,
+        ReverseSequence { batch_axis, sequence_axis } => {
+            layout::reverse_sequence(inputs, *batch_axis, *sequence_axis)?
+        }
+        RotaryEmbedding { width, .. } => attention::rotary_embedding(inputs, *width)?,
+        Scale { axis, scale, shift } => spatial::scale(inputs, *axis, [scale, shift])?,
         Scatter { mode, axis } => layout::scatter(inputs, *mode, *axis)?,
         Select => arithmetic::select(inputs)?,
         Shape => TensorType { dtype: DType::Int64, shape: vec![inputs.get(0)?.shape.len().into()] },

@@ -148,3 +148,35 @@ pub(super) fn grid_sample(inputs: &Inputs, outside: SampleMode) -> Result<Tensor
         shape: [&batch, &x.shape[1..2], &grid.shape[1..rank - 1]].concat(),
     })
 }
+
+pub(super) fn local_response(
+    inputs: &Inputs,
+    window: usize,
+    [alpha, beta, k]: [f32; 3],
+) -> Result<TensorType> {
+    let x = inputs.of(0, FLOATS)?;
+    let in_range =
+        alpha.abs() <= 1e20 && (0.01..=1e5).contains(&beta) && (1e-5..=1e10).contains(&k);
+    supported!(
+        x.shape.len() == 4 && window % 2 == 1 && window <= 15 && in_range,
+        "TensorRT's Lrn layer does not take these parameters"
+    );
+    Ok(x.clone())
+}
+
+pub(super) fn scale(
+    inputs: &Inputs,
+    axis: usize,
+    weights: [&Option<Tensor>; 2],
+) -> Result<TensorType> {
+    let x = has_axis(inputs.of(0, FLOATS)?, axis)?;
+    supported!(
+        (4..=5).contains(&x.shape.len()),
+        "TensorRT's Scale layer takes images and volumes, not {x}"
+    );
+    let fits = |own: &Tensor| {
+        own.dtype() == x.dtype && (own.len() == 1 || x.shape[axis] == own.len() as i64)
+    };
+    require!(weights.into_iter().flatten().all(fits), "the weights do not fit the channels of {x}");
+    Ok(x.clone())
+}

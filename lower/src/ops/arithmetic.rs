@@ -59,6 +59,7 @@ impl Builder {
 
     unary_methods! {
         abs => Abs, neg => Neg, not => Not, sign => Sign, exp => Exp, log => Log, sqrt => Sqrt,
+        sin => Sin, cos => Cos,
         floor => Floor, ceil => Ceil, round => Round, is_nan => IsNan, is_inf => IsInf,
     }
 
@@ -100,7 +101,11 @@ impl Builder {
         if a.dtype == b.dtype && neutral.is_some() && b.as_number() == neutral {
             return Ok(a);
         }
-        if a.dtype == DType::Bool && b.dtype == DType::Bool && !operation.is_logical() {
+        if a.dtype == DType::Bool
+            && b.dtype == DType::Bool
+            && !operation.is_logical()
+            && operation != Equal
+        {
             [a, b] = [self.cast(&a, DType::Int32)?, self.cast(&b, DType::Int32)?];
             return self
                 .cast(&self.layer(LayerKind::ElementWise(operation), &[&a, &b])?, DType::Bool);

@@ -102,6 +102,41 @@ impl Builder {
         self.sample(x, &spans, SampleMode::Fill, Some(&self.typed(fill, x.dtype)?))
     }
 
+    /// Moves the elements of an axis to later places, or earlier ones if `distance` is negative.
+    pub fn shift(
+        &self,
+        x: &Value,
+        axis: usize,
+        distance: i64,
+        fill: impl Into<Arg>,
+    ) -> Result<Value> {
+        self.pad_axis(x, axis, (distance.into(), (-distance).into()), fill)
+    }
+
+    /// [`Builder::pad`] for one axis.
+    pub fn pad_axis(
+        &self,
+        x: &Value,
+        axis: usize,
+        amounts: (Dim, Dim),
+        fill: impl Into<Arg>,
+    ) -> Result<Value> {
+        require!(axis < x.rank(), "{x} has no axis {axis}");
+        self.pad(
+            x,
+            &[vec![amounts], vec![(0.into(), 0.into()); x.rank() - 1 - axis]].concat(),
+            fill,
+        )
+    }
+
+    /// Repeats each element of an axis, so that equal ones stay together.
+    pub fn repeat_each(&self, x: &Value, axis: usize, times: &Dim) -> Result<Value> {
+        let column = self.unsqueeze(x, &[axis + 1])?;
+        let mut shape = column.shape.to_vec();
+        shape[axis + 1] = times.clone();
+        self.merge_axes(&self.expand(&column, &shape)?, axis..axis + 2)
+    }
+
     /// Broadcasts `x` against `shape`.
     pub fn expand(&self, x: &Value, shape: &[Dim]) -> Result<Value> {
         let x = self.with_rank(x, x.rank().max(shape.len()))?;

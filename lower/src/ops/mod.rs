@@ -1,11 +1,16 @@
 //! The operations that converters are written in, with NumPy's broadcasting.
 
 mod arithmetic;
+mod floats;
 mod indexing;
+mod integer_product;
 mod layout;
+mod quantized;
 mod reduce;
+mod sort;
 mod spatial;
 
 pub use arithmetic::Arg;
 pub use indexing::Span;
 pub(crate) use layout::View;
+pub(crate) use quantized::is_worth_compressing;

@@ -1,9 +1,9 @@
 //! Operations that combine the elements along axes.
 
-use trtforge_layers::{LayerKind, MatrixOperation, ReduceOperation, TopKOperation};
+use trtforge_layers::{LayerKind, MAX_TOP_K, MatrixOperation, ReduceOperation, TopKOperation};
 use trtforge_tensor::{DType, Dim};
 
-use crate::{Builder, Result, Value, require};
+use crate::{Builder, Result, Span, Value, require};
 
 impl Builder {
     /// With no axes, nothing is reduced. Over booleans, `Max` is "any" and `Min` is "all".
@@ -96,6 +96,23 @@ impl Builder {
         self.move_axis(&sums, last, axis)
     }
 
+    /// Combines each element with all before it along an axis, in a logarithmic number of steps.
+    /// `step` gets the partial results, the same from `distance` places earlier, and that distance.
+    pub fn prefix_scan(
+        &self,
+        x: &Value,
+        axis: usize,
+        neutral: f64,
+        step: impl Fn(&Value, &Value, i64) -> Result<Value>,
+    ) -> Result<Value> {
+        let distances = (0..31)
+            .map(|power| 1i64 << power)
+            .take_while(|&distance| distance < x.shape[axis].bounds().max);
+        distances.into_iter().try_fold(x.clone(), |partial, distance| {
+            step(&partial, &self.shift(&partial, axis, distance, neutral)?, distance)
+        })
+    }
+
     /// The `k` most extreme values along an axis, in order, and their int64 indices.
     pub fn top_k(
         &self,
@@ -104,6 +121,17 @@ impl Builder {
         k: &Dim,
         axis: usize,
     ) -> Result<[Value; 2]> {
+        if !k.is_at_most(MAX_TOP_K) {
+            let indices = self.slice(
+                &self.sorted_order(x, axis, operation == TopKOperation::Max)?,
+                axis,
+                Span::new(0, k),
+            )?;
+            return Ok([
+                self.gather_elements(x, &indices, axis)?,
+                self.cast(&indices, DType::Int64)?,
+            ]);
+        }
         if x.rank() == 1 {
             let [values, indices] = self.top_k(operation, &self.with_rank(x, 2)?, k, axis + 1)?;
             return Ok([self.flatten(&values)?, self.flatten(&indices)?]);
@@ -132,6 +160,13 @@ impl Builder {
         transpose_b: bool,
     ) -> Result<Value> {
         require!(a.rank() > 0 && b.rank() > 0, "a matrix product cannot take a scalar");
+        if a.dtype.is_integer() && a.dtype == b.dtype {
+            let terms = &a.shape[a.rank() - 1 - usize::from(transpose_a && a.rank() > 1)];
+            let wide = [self.cast(a, DType::Int64)?, self.cast(b, DType::Int64)?];
+            let product =
+                |a: &Value, b: &Value| self.matmul_transposed(a, transpose_a, b, transpose_b);
+            return self.integer_product(wide.each_ref(), a.dtype.bits(), terms, a.dtype, product);
+        }
         let batch_rank = a.rank().max(b.rank()).saturating_sub(2);
         let operand = |x: &Value, transposed: bool| -> Result<_> {
             Ok(match (x.rank(), transposed) {

@@ -1,0 +1,14 @@
+//! The operators that ONNX Runtime's optimizer and quantizer write, most in `com.microsoft`.
+
+mod attention;
+mod fused;
+mod quantized;
+
+use crate::Family;
+
+pub(crate) const FAMILIES: &[Family] = &[
+    Family { path: &["Transformer"], table: attention::table },
+    Family { path: &["Normalization"], table: fused::normalizations },
+    Family { path: &["Fused"], table: fused::table },
+    Family { path: &["Quantization"], table: quantized::table },
+];

@@ -1,0 +1,253 @@
+//! Fourier transforms. A short one is a matrix product, and a long one is split into short ones.
+
+use std::f64::consts::TAU;
+
+use crate::prelude::*;
+
+/// Up to this length, the transform's matrix is small and one product is fastest.
+const LONGEST_DIRECT: i64 = 256;
+
+/// The real and the imaginary parts, in float32.
+type Complex = [Value; 2];
+
+fn each(z: &Complex, function: impl Fn(&Value) -> Result<Value>) -> Result<Complex> {
+    Ok([function(&z[0])?, function(&z[1])?])
+}
+
+/// A complex product, from a real one that is linear in both operands.
+fn times(
+    b: &Builder,
+    [a, ai]: &Complex,
+    [c, ci]: &Complex,
+    product: impl Fn(&Value, &Value) -> Result<Value>,
+) -> Result<Complex> {
+    if ai.is_all(0.0) {
+        return Ok([product(a, c)?, product(a, ci)?]);
+    }
+    Ok([b.sub(product(a, c)?, product(ai, ci)?)?, b.add(product(a, ci)?, product(ai, c)?)?])
+}
+
+/// `exp(-2πi · steps / period)`. Reducing the integers first keeps the angles exact.
+fn turns(b: &Builder, steps: &Value, period: &Dim) -> Result<Complex> {
+    let angles =
+        b.div(b.mul(b.cast(&b.remainder(steps, period)?, DType::Float32)?, -TAU)?, period)?;
+    Ok([b.cos(&angles)?, b.sin(&angles)?])
+}
+
+fn twiddles(b: &Builder, shape: [Dim; 2], period: &Dim) -> Result<Complex> {
+    turns(
+        b,
+        &b.mul(b.positions(&shape, 0, DType::Int64)?, b.positions(&shape, 1, DType::Int64)?)?,
+        period,
+    )
+}
+
+fn conjugate(b: &Builder, [real, imaginary]: Complex) -> Result<Complex> {
+    Ok([real, b.neg(&imaginary)?])
+}
+
+/// The forward transform of each row of a matrix.
+fn transform(b: &Builder, z: &Complex) -> Result<Complex> {
+    let [rows, length] = z[0].dims()?;
+    if length.is_at_most(LONGEST_DIRECT) {
+        return times(b, z, &twiddles(b, [length.clone(), length.clone()], &length)?, |x, y| {
+            b.matmul(x, y)
+        });
+    }
+    let factor = length.fixed().and_then(|length| {
+        (2..=LONGEST_DIRECT.min(length.isqrt())).rev().find(|factor| length % factor == 0)
+    });
+    let Some(outer) = factor.map(Dim::from) else { return chirp_transform(b, z) };
+    // Cooley and Tukey: transform the columns of each row's table, twist it, and transform its rows.
+    let inner = length.floor_div(&outer);
+    let table = each(z, |x| b.reshape(x, &[rows.clone(), outer.clone(), inner.clone()]))?;
+    let columns =
+        times(b, &table, &twiddles(b, [outer.clone(), outer.clone()], &outer)?, |x, y| {
+            b.matmul(y, x)
+        })?;
+    let twisted =
+        times(b, &columns, &twiddles(b, [outer.clone(), inner.clone()], &length)?, |x, y| {
+            b.mul(x, y)
+        })?;
+    let done = transform(b, &each(&twisted, |x| b.merge_axes(x, 0..2))?)?;
+    each(&done, |x| {
+        b.merge_axes(
+            &b.transpose(
+                &b.reshape(x, &[rows.clone(), outer.clone(), inner.clone()])?,
+                &[0, 2, 1],
+            )?,
+            1..3,
+        )
+    })
+}
+
+/// Bluestein: a transform of a prime or dynamic length, as a convolution of a power of two.
+fn chirp_transform(b: &Builder, z: &Complex) -> Result<Complex> {
+    let [_, length] = z[0].dims()?;
+    let size =
+        Dim::from((2 * length.bounds().max.min(i32::MAX.into()) as usize).next_power_of_two());
+    let chirp =
+        |places: &Value| turns(b, &b.with_rank(&b.mul(places, places)?, 2)?, &(&length * 2));
+    let (own, places) = (chirp(&b.iota(&length, DType::Int64)?)?, b.iota(&size, DType::Int64)?);
+    let kernel = conjugate(b, chirp(&b.min(&places, b.sub(&size, &places)?)?)?)?;
+    let signal = each(&times(b, z, &own, |x, y| b.mul(x, y))?, |x| with_length(b, x, &size))?;
+    let spectrum = times(b, &transform(b, &signal)?, &transform(b, &kernel)?, |x, y| b.mul(x, y))?;
+    times(
+        b,
+        &each(&inverse_transform(b, spectrum)?, |x| with_length(b, x, &length))?,
+        &own,
+        |x, y| b.mul(x, y),
+    )
+}
+
+fn inverse_transform(b: &Builder, z: Complex) -> Result<Complex> {
+    each(&conjugate(b, transform(b, &conjugate(b, z)?)?)?, |x| b.div(x, &x.shape()[1]))
+}
+
+/// Trims rows, or pads them with zeros.
+fn with_length(b: &Builder, rows: &Value, length: &Dim) -> Result<Value> {
+    b.pad(rows, &[(0.into(), length - &rows.shape()[1])], 0)
+}
+
+/// `x` ends in an axis of one or two parts.
+fn fourier(
+    b: &Builder,
+    x: &Value,
+    axis: usize,
+    length: &Dim,
+    inverse: bool,
+    onesided: bool,
+) -> Result<Value> {
+    let last = x.rank() - 1;
+    require!(
+        axis < last && !length.is_at_most(0),
+        "axis {axis} of {x} cannot be transformed at length {length}"
+    );
+    let moved = b.move_axis(&to_float32(b, x)?, axis, last - 1)?;
+    let rows = b.merge_axes(&moved, 0..last - 1)?;
+    let half = length.floor_div(2) + 1;
+    let part = |index: usize| {
+        with_length(b, &b.index(&rows, 2, index)?, if inverse && onesided { &half } else { length })
+    };
+    let real = part(0)?;
+    let mut z = match x.shape()[last].fixed() {
+        Some(1) => [real.clone(), b.full(real.shape(), DType::Float32, 0)?],
+        Some(2) => [real, part(1)?],
+        _ => decline!("the last axis of {x} is not fixed at 1 or 2; fix it with --shape"),
+    };
+    let parts = match (inverse, onesided) {
+        (false, false) => transform(b, &z)?.to_vec(),
+        (false, true) => each(&transform(b, &z)?, |x| with_length(b, x, &half))?.to_vec(),
+        (true, false) => inverse_transform(b, z)?.to_vec(),
+        // The missing half mirrors the given one, so in the real part those frequencies count twice.
+        (true, true) => {
+            let is_own_mirror =
+                b.equal(b.remainder(&b.mul(b.iota(&half, DType::Int64)?, 2)?, length)?, 0)?;
+            z = each(&z, |x| with_length(b, &b.select(&is_own_mirror, x, b.mul(x, 2)?)?, length))?;
+            inverse_transform(b, z)?[..1].to_vec()
+        }
+    };
+    let result = b.reshape_axes(&b.stack(&parts, 2)?, 0..1, &moved.shape()[..last - 1])?;
+    b.cast(&b.move_axis(&result, last - 1, axis)?, x.dtype())
+}
+
+fn dft(op: &Op, b: &Builder) -> Result<Value> {
+    let (x, inverse, onesided) =
+        (op.input(0)?, op.attribute_or("inverse", false)?, op.attribute_or("onesided", false)?);
+    let axis = match op.constant_input(2, "axis")? {
+        Some(axis) => resolve_axis(b.element(&axis.into())?.bounds().min, x.rank())?,
+        None => op.axis_or("axis", if op.opset() < 20 { 1 } else { -2 }, x.rank())?,
+    };
+    let length = match op.optional_input(1) {
+        Some(length) => b.element(&length)?,
+        None if inverse && onesided => (&x.shape()[axis] - 1) * 2,
+        None => x.shape()[axis].clone(),
+    };
+    fourier(b, &x, axis, &length, inverse, onesided)
+}
+
+fn stft(op: &Op, b: &Builder) -> Result<Value> {
+    let (signal, step, window) = (op.input(0)?, b.element(&op.input(1)?)?, op.optional_input(2));
+    let signal = if signal.rank() == 2 { b.unsqueeze(&signal, &[2])? } else { signal };
+    let [_, samples, _] = signal.dims()?;
+    let length = match op.optional_input(3) {
+        Some(length) => b.element(&length)?,
+        None => window.as_ref().map_or(samples.clone(), Value::volume),
+    };
+    require!(
+        !step.is_at_most(0) && !length.is_at_least(&samples + 1),
+        "frames of {length} with the step {step} do not fit {signal}"
+    );
+    let grid = [((samples - &length).floor_div(&step) + 1).max(0), length.clone()];
+    let places = b.add(
+        b.mul(b.positions(&grid, 0, DType::Int32)?, step)?,
+        b.positions(&grid, 1, DType::Int32)?,
+    )?;
+    let frames = b.gather(&signal, &places, 1)?;
+    let frames =
+        window.map_or(Ok(frames.clone()), |window| b.mul(&frames, b.along(&window, 2, 4)?))?;
+    fourier(b, &frames, 2, &length, false, op.attribute_or("onesided", true)?)
+}
+
+/// The sum of `coefficients[k] · cos(2πk · n / size)`.
+fn cosine_window(op: &Op, b: &Builder, coefficients: &[f32]) -> Result<Value> {
+    let size = b.element(&op.input(0)?)?;
+    let period = if op.attribute_or("periodic", true)? { size.clone() } else { &size - 1 };
+    let angles =
+        b.mul(b.iota(&size, DType::Float32)?, b.div(TAU, b.typed(period, DType::Float32)?)?)?;
+    let add_term = |sum, (k, &coefficient): (usize, &f32)| {
+        b.add(sum, b.mul(b.cos(&b.mul(&angles, k)?)?, coefficient)?)
+    };
+    let first = Value::number(DType::Float32, coefficients[0].into());
+    b.cast(&coefficients.iter().enumerate().skip(1).try_fold(first, add_term)?, output_type(op, b)?)
+}
+
+fn output_type(op: &Op, b: &Builder) -> Result<DType> {
+    let dtype = dtype_attribute(op, "output_datatype")?.unwrap_or(DType::Float32);
+    b.carrier(dtype).map(|_| dtype)
+}
+
+fn hamming_window(op: &Op, b: &Builder) -> Result<Value> {
+    let (alpha, beta) = if op.opset() < 29 { (25.0 / 46.0, 21.0 / 46.0) } else { (0.54, 0.46) };
+    cosine_window(op, b, &[op.attribute_or("alpha", alpha)?, -op.attribute_or("beta", beta)?])
+}
+
+fn mel_weight_matrix(op: &Op, b: &Builder) -> Result<Value> {
+    let number = |index: usize| match op.input(index)?.as_number() {
+        Some(number) => Ok(number),
+        None => decline!(
+            "input {index} is computed at run time; export the model with it as a constant"
+        ),
+    };
+    let [bands, length, rate, low, high] =
+        [number(0)?, number(1)?, number(2)?, number(3)?, number(4)?];
+    require!((0.0..=65536.0).contains(&bands), "there are {bands} bands");
+    // The bands' edges are evenly spaced on the mel scale, and rounded down to a bin.
+    let [low, high] = [low, high].map(|hertz| (hertz / 700.0).ln_1p());
+    let edge = |index: usize| {
+        ((length + 1.0) * 700.0 * (low + (high - low) * index as f64 / (bands + 2.0)).exp_m1()
+            / rate)
+            .floor() as f32
+    };
+    let [start, centre, end] = [0, 1, 2].map(|offset| {
+        Value::from(Tensor::vector((0..bands as usize).map(|band| edge(band + offset)).collect()))
+    });
+    let bins = b.unsqueeze(&b.iota(length as i64 / 2 + 1, DType::Float32)?, &[1])?;
+    let (rising, falling) = (
+        b.div(b.sub(&bins, &start)?, b.sub(&centre, &start)?)?,
+        b.div(b.sub(&end, &bins)?, b.sub(&end, &centre)?)?,
+    );
+    let slope = b.select(&b.less(&bins, &centre)?, rising, falling)?;
+    b.cast(&b.select(&b.equal(bins, centre)?, 1, b.max(slope, 0)?)?, output_type(op, b)?)
+}
+
+pub fn table() -> Vec<Converter> {
+    vec![
+        row("BlackmanWindow", 17.., |op, b| cosine_window(op, b, &[0.42, -0.5, 0.08])),
+        row("DFT", 17.., dft),
+        row("HammingWindow", 17.., hamming_window),
+        row("HannWindow", 17.., |op, b| cosine_window(op, b, &[0.5, -0.5])),
+        row("MelWeightMatrix", 17.., mel_weight_matrix),
+        row("STFT", 17.., stft),
+    ]
+}

@@ -1,0 +1,110 @@
+//! Operators that pick elements by their values.
+
+use trtforge_layers::TopKOperation;
+
+use super::normalization::along_rows;
+use crate::prelude::*;
+
+fn top_k(op: &Op, b: &Builder) -> Result<[Value; 2]> {
+    let x = op.input(0)?;
+    let k = match op.optional_input(1) {
+        Some(k) => b.element(&k)?,
+        None => op.attribute::<i64>("k")?.into(),
+    };
+    require!(!k.is_at_most(-1), "k is {k}");
+    // Sorted results are right either way.
+    op.ignore(&["sorted"]);
+    let operation =
+        if op.attribute_or("largest", true)? { TopKOperation::Max } else { TopKOperation::Min };
+    b.top_k(operation, &x, &k.max(0), op.axis_or("axis", -1, x.rank())?)
+}
+
+/// The index of the first extreme, with the axis at length 1.
+pub(super) fn first_extreme(
+    b: &Builder,
+    operation: TopKOperation,
+    x: &Value,
+    axis: usize,
+) -> Result<Value> {
+    b.top_k(operation, x, &1.into(), axis).map(|[_, index]| index)
+}
+
+fn arg(operation: TopKOperation) -> impl Fn(&Op, &Builder) -> Result<Value> {
+    move |op, b| {
+        let x = op.input(0)?;
+        let axis = op.axis_or("axis", 0, x.rank())?;
+        let index = match op.attribute_or("select_last_index", false)? {
+            true => b.sub(
+                &x.shape()[axis] - 1,
+                first_extreme(b, operation, &b.reverse(&x, axis)?, axis)?,
+            )?,
+            false => first_extreme(b, operation, &x, axis)?,
+        };
+        if op.attribute_or("keepdims", true)? { Ok(index) } else { b.squeeze(&index, &[axis]) }
+    }
+}
+
+fn hardmax(b: &Builder, x: &Value, axis: usize) -> Result<Value> {
+    b.cast(
+        &b.equal(
+            b.positions(x.shape(), axis, DType::Int64)?,
+            first_extreme(b, TopKOperation::Max, x, axis)?,
+        )?,
+        x.dtype(),
+    )
+}
+
+fn data_dependent<T>() -> Result<T> {
+    decline!(
+        "its result's shape depends on its input's values, and an engine's shapes cannot; cut the model before this node"
+    )
+}
+
+/// The flat positions of a constant's elements that are not zero.
+fn nonzero_positions(x: &Value) -> Result<(&Tensor, Vec<i64>)> {
+    let Some(tensor) = x.constant().filter(|tensor| tensor.dtype().is_real()) else {
+        return data_dependent();
+    };
+    Ok((
+        tensor,
+        (0..)
+            .zip(&*tensor.to_f64())
+            .filter(|(_, value)| **value != 0.0)
+            .map(|(at, _)| at)
+            .collect(),
+    ))
+}
+
+fn nonzero(op: &Op, _: &Builder) -> Result<Value> {
+    let x = op.input(0)?;
+    let (tensor, positions) = nonzero_positions(&x)?;
+    let coordinates = (0..x.rank()).flat_map(|axis| {
+        let (stride, length) = (
+            tensor.shape()[axis + 1..].iter().product::<usize>() as i64,
+            tensor.shape()[axis] as i64,
+        );
+        positions.iter().map(move |at| at / stride % length)
+    });
+    Ok(Tensor::new(&[x.rank(), positions.len()], coordinates.collect()).into())
+}
+
+fn compress(op: &Op, b: &Builder) -> Result<Value> {
+    let [x, condition] = op.inputs()?;
+    let kept = Tensor::vector(nonzero_positions(&condition)?.1).into();
+    let (x, axis) = match op.optional_attribute("axis")? {
+        Some(axis) => (x.clone(), resolve_axis(axis, x.rank())?),
+        None => (b.flatten(&x)?, 0),
+    };
+    b.gather(&x, &b.from_start(&kept, &x.shape()[axis..=axis])?, axis)
+}
+
+pub fn table() -> Vec<Converter> {
+    vec![
+        row("ArgMax", 1.., arg(TopKOperation::Max)),
+        row("ArgMin", 1.., arg(TopKOperation::Min)),
+        row("Compress", 9.., compress),
+        row("Hardmax", 1.., along_rows(hardmax)),
+        row("NonZero", 9.., nonzero),
+        row("TopK", 1.., top_k),
+    ]
+}

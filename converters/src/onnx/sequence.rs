@@ -1,0 +1,139 @@
+//! Sequences and optionals, as far as their contents are known while converting. An optional is
+//! its tensor, or else an empty sequence.
+
+use super::slice::split_into;
+use crate::prelude::*;
+
+fn items(op: &Op, index: usize) -> Result<(DType, Vec<Value>)> {
+    let sequence = op.input(index)?;
+    match sequence.items() {
+        Some(items) => Ok((sequence.dtype(), items.to_vec())),
+        None => invalid!("input {index} is {sequence}, not a sequence"),
+    }
+}
+
+/// A constant position among `count`, which is the last one by default.
+fn position(op: &Op, index: usize, length: usize, count: usize) -> Result<usize> {
+    let given =
+        op.constant_input(index, "position")?.and_then(|tensor| tensor.to_i64().first().copied());
+    let at = given.map_or(count as i64 - 1, |at| if at < 0 { at + length as i64 } else { at });
+    require!((0..count as i64).contains(&at), "a sequence of {length} has no position {at}");
+    Ok(at as usize)
+}
+
+fn insert(op: &Op, _: &Builder) -> Result<Value> {
+    let (dtype, mut items) = items(op, 0)?;
+    items.insert(position(op, 2, items.len(), items.len() + 1)?, op.input(1)?);
+    Ok(Value::sequence(dtype, items))
+}
+
+fn erase(op: &Op, _: &Builder) -> Result<Value> {
+    let (dtype, mut items) = items(op, 0)?;
+    items.remove(position(op, 1, items.len(), items.len())?);
+    Ok(Value::sequence(dtype, items))
+}
+
+fn at(op: &Op, _: &Builder) -> Result<Value> {
+    let (_, mut items) = items(op, 0)?;
+    Ok(items.swap_remove(position(op, 1, items.len(), items.len())?))
+}
+
+fn concat(op: &Op, b: &Builder) -> Result<Value> {
+    let ((_, items), stacks) = (items(op, 0)?, op.attribute_or("new_axis", false)?);
+    let axis = resolve_axis(
+        op.attribute("axis")?,
+        items.first().map_or(0, Value::rank) + usize::from(stacks),
+    )?;
+    if stacks { b.stack(&items, axis) } else { b.concat(&items, axis) }
+}
+
+/// Each item becomes layers of its own.
+const MAX_ITEMS: i64 = 1 << 14;
+
+fn split(op: &Op, b: &Builder) -> Result<Value> {
+    let (x, given) = (op.input(0)?, op.optional_input(1));
+    let (axis, squeezes) =
+        (op.axis_or("axis", 0, x.rank())?, !op.attribute_or("keepdims", true)? && given.is_none());
+    let length = &x.shape()[axis];
+    let sizes = match given.unwrap_or(Value::from_dim(1)) {
+        sizes if sizes.rank() > 0 => b.elements(&sizes)?,
+        size => {
+            let size = b.element(&size)?;
+            let Some(count) = length.ceil_div(&size).fixed().filter(|&count| count <= MAX_ITEMS)
+            else {
+                decline!(
+                    "the number of pieces of an axis of length {length} is not a constant up to {MAX_ITEMS}; fix it with --shape"
+                )
+            };
+            (0..count).map(|piece| (length - &size * piece).min(&size)).collect()
+        }
+    };
+    let pieces = split_into(b, &x, axis, &sizes)?
+        .into_iter()
+        .map(|piece| if squeezes { b.squeeze(&piece, &[axis]) } else { Ok(piece) });
+    Ok(Value::sequence(x.dtype(), pieces.collect::<Result<_>>()?))
+}
+
+fn map(op: &Op, _: &Builder) -> Result<Vec<Value>> {
+    let ((dtype, first), inputs) = (items(op, 0)?, op.inputs_from(0)?);
+    require!(
+        inputs.iter().all(|input| input.items().is_none_or(|items| items.len() == first.len())),
+        "its sequences differ in length"
+    );
+    let (body, mut results) = (op.attribute("body")?, vec![Vec::new(); op.output_count()]);
+    for index in 0..first.len() {
+        let arguments: Vec<Value> = inputs
+            .iter()
+            .map(|input| input.items().map_or(input, |items| &items[index]).clone())
+            .collect();
+        results
+            .iter_mut()
+            .zip(op.convert_graph(body, &arguments, &|captured| Ok(captured.clone()))?)
+            .for_each(|(items, item)| items.push(item));
+    }
+    Ok(results
+        .into_iter()
+        .map(|items| Value::sequence(items.first().map_or(dtype, Value::dtype), items))
+        .collect())
+}
+
+fn empty(op: &Op, _: &Builder) -> Result<Value> {
+    Ok(Value::sequence(dtype_attribute(op, "dtype")?.unwrap_or(DType::Float32), Vec::new()))
+}
+
+fn optional(op: &Op, b: &Builder) -> Result<Value> {
+    op.ignore(&["type"]);
+    match op.optional_input(0) {
+        Some(sequence) if sequence.items().is_some() => {
+            decline!("an optional sequence is not supported")
+        }
+        Some(tensor) => Ok(tensor),
+        None => empty(op, b),
+    }
+}
+
+fn has_element(op: &Op, _: &Builder) -> Result<Value> {
+    let is_there = op
+        .optional_input(0)
+        .is_some_and(|value| value.items().is_none_or(|items| !items.is_empty()));
+    Ok(Tensor::from_bools(&[], [is_there]).into())
+}
+
+pub fn table() -> Vec<Converter> {
+    vec![
+        row("ConcatFromSequence", 11.., concat),
+        row("Optional", 15.., optional),
+        row("OptionalGetElement", 15.., |op, _| op.input(0)),
+        row("OptionalHasElement", 15.., has_element),
+        row("SequenceAt", 11.., at),
+        row("SequenceConstruct", 11.., |op, _| {
+            Ok(Value::sequence(op.input(0)?.dtype(), op.inputs_from(0)?))
+        }),
+        row("SequenceEmpty", 11.., empty),
+        row("SequenceErase", 11.., erase),
+        row("SequenceInsert", 11.., insert),
+        row("SequenceLength", 11.., |op, _| Ok(Value::from_dim(items(op, 0)?.1.len()))),
+        row("SequenceMap", 17.., map),
+        row("SplitToSequence", 11.., split),
+    ]
+}

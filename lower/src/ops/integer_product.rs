@@ -1,0 +1,75 @@
+//! Exact integer products on TensorRT's float layers.
+
+use trtforge_tensor::{DType, Dim};
+
+use crate::{Builder, Result, Value, decline};
+
+/// A float32 sum of whole numbers is exact below 2^24.
+const EXACT_BITS: usize = 24;
+/// TF32 keeps this many bits of an operand, so wider digits would depend on `--precision`.
+const WIDEST_DIGIT: usize = 11;
+
+impl Builder {
+    /// Applies a matrix product or a convolution to whole numbers of magnitude below `2^bits`,
+    /// whose sums have up to `terms` terms. The operands are split into digits so small that every
+    /// partial product is exact, and those are added up as `dtype`, wrapping around.
+    pub fn integer_product(
+        &self,
+        operands: [&Value; 2],
+        bits: usize,
+        terms: &Dim,
+        dtype: DType,
+        product: impl Fn(&Value, &Value) -> Result<Value>,
+    ) -> Result<Value> {
+        let room =
+            EXACT_BITS.saturating_sub(
+                (terms.bounds().max.max(1) as u64).next_power_of_two().ilog2() as usize,
+            );
+        let splits =
+            (1..room).map(|right| [room - right, right].map(|width| width.min(WIDEST_DIGIT)));
+        // Of equally good splits, this takes the one that leaves the right operand, the weights, whole.
+        let Some(widths) = splits.rev().min_by_key(|widths| {
+            widths.map(|width| bits.div_ceil(width)).iter().product::<usize>()
+        }) else {
+            decline!(
+                "an exact integer product can sum 2^22 terms, and this one up to {}; bound its inputs' shapes",
+                terms.bounds().max
+            )
+        };
+        let wide = if dtype.bits() > 32 { DType::Int64 } else { DType::Int32 };
+        let [left, right] = [
+            self.digits(operands[0], bits, widths[0])?,
+            self.digits(operands[1], bits, widths[1])?,
+        ];
+        let mut total = None;
+        for (a, a_shift) in &left {
+            for (b, b_shift) in right.iter().filter(|(_, b_shift)| a_shift + b_shift < dtype.bits())
+            {
+                // A convolution algorithm that transforms its operands leaves a small error.
+                let part = self.mul(
+                    self.cast(&self.round(&product(a, b)?)?, wide)?,
+                    1i64 << (a_shift + b_shift),
+                )?;
+                total =
+                    Some(total.map_or(Ok(part.clone()), |total: Value| self.add(total, &part))?);
+            }
+        }
+        self.cast(&total.expect("the lowest digits always count"), dtype)
+    }
+
+    /// Float32 digits that have the number's sign, each with its place in bits.
+    fn digits(&self, x: &Value, bits: usize, width: usize) -> Result<Vec<(Value, usize)>> {
+        let (mut rest, mut digits) = (x.clone(), Vec::new());
+        for shift in (0..bits).step_by(width) {
+            let mut digit = rest.clone();
+            if shift + width < bits {
+                let whole =
+                    if rest.dtype.is_float() { self.cast(&rest, DType::Int32)? } else { rest };
+                (digit, rest) =
+                    (self.remainder(&whole, 1i64 << width)?, self.div(&whole, 1i64 << width)?);
+            }
+            digits.push((self.cast(&digit, DType::Float32)?, shift));
+        }
+        Ok(digits)
+    }
+}
