@@ -23,6 +23,9 @@ pub struct Failure {
 
 type Result<T> = std::result::Result<T, Failure>;
 
+/// An iteration that is run only for its shapes. Its iterators give zeros.
+const TRIAL_STEP: usize = usize::MAX;
+
 fn at<T>(layer: &Layer, result: crate::Result<T>) -> Result<T> {
     result.map_err(|error| Failure { node: layer.source.clone(), layer: layer.kind.name(), error })
 }
@@ -150,7 +153,8 @@ impl<'a> Machine<'a> {
                 let whole = inputs[0].expect("the rules require it");
                 let length = whole.shape()[axis];
                 match self.running_loops.iter().find(|(running, _)| *running == region) {
-                    Some(&(_, step)) if step < length => {
+                    Some(&(_, TRIAL_STEP)) => vec![movement::take(whole, axis, &[None], &shape)],
+Some(&(_, step)) if step < length => {
                         let index = if reverse { length - 1 - step } else { step };
                         vec![movement::take(whole, axis, &[Some(index)], &shape)]
                     }
@@ -326,7 +330,7 @@ impl<'a> Machine<'a> {
             Some(first) => first.clone(),
             // With no iteration, a trial one tells the shape.
             None => {
-                self.running_loops.push((region, 0));
+                self.running_loops.push((region, TRIAL_STEP));
                 let trial = self.demand(input(layer, 0)?);
                 self.running_loops.pop();
                 trial?

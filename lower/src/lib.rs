@@ -8,6 +8,7 @@ mod builder;
 mod carrier;
 mod emit;
 mod ops;
+mod own_weights;
 mod regions;
 mod symbolic;
 mod value;

@@ -6,6 +6,10 @@ mod gpu;
 #[cfg(feature = "tensorrt")]
 mod layers;
 #[cfg(feature = "tensorrt")]
+mod parser_check;
+#[cfg(feature = "tensorrt")]
+mod features;
+#[cfg(feature = "tensorrt")]
 mod sampler;
 
 use std::collections::BTreeSet;
@@ -42,6 +46,8 @@ fn all_trials(root: &Path) -> Vec<Trial> {
         for_each_case(root, "random", "", random_case),
         #[cfg(feature = "tensorrt")]
         layers::trials(),
+#[cfg(feature = "tensorrt")]
+vec![trial("parser_check".into(), { let root = root.to_owned(); move || parser_check::evaluator_agrees_with_the_parser(&root) })],
         #[cfg(feature = "tensorrt")]
         for_each_case(root, "race", "", race_model),
         #[cfg(gpu)]
@@ -54,6 +60,11 @@ fn trial(name: String, test: impl FnOnce() -> Result<()> + Send + 'static) -> Tr
     Trial::test(name, || test().map_err(|error| format!("{error:#}").into()))
 }
 
+fn case_names(root: &Path, set: &str) -> BTreeSet<String> {
+let entries = root.join(set).read_dir().expect("the cases are written");
+entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect()
+}
+
 /// A trial for each case of a set, named `PREFIXset::case`.
 fn for_each_case(
     root: &Path,
@@ -61,9 +72,6 @@ fn for_each_case(
     prefix: &str,
     test: fn(&str, Case) -> Result<()>,
 ) -> Vec<Trial> {
-    let entries = root.join(set).read_dir().expect("the cases are written");
-    let names: BTreeSet<String> =
-        entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
     let tolerance = if set == "onnx" { ONNX_TOLERANCE } else { RANDOM_TOLERANCE };
     let of_case = |name: String| {
         let folder = root.join(set).join(&name);
@@ -71,7 +79,7 @@ fn for_each_case(
             test(&name, Case::read(&folder, tolerance)?)
         })
     };
-    names.into_iter().map(of_case).collect()
+    case_names(root, set).into_iter().map(of_case).collect()
 }
 
 #[cfg(feature = "tensorrt")]

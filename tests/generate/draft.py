@@ -70,7 +70,8 @@ class Draft:
         return [int(axis) - rank * self.flag() for axis in chosen]
 
     def length(self, low=1, high=5):
-        values = self.ints(2, low, high)
+        # Sorted, so that lengths that must add up still do at the ends of their ranges.
+        values = sorted(self.ints(2, low, high))
         return Length(self.name(), values) if self.chance(0.4) else values[0]
 
     def shape(self, low_rank=1, high_rank=4, empty=False):

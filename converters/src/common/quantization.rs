@@ -146,7 +146,10 @@ pub fn centred_product(
             weights.0.dtype()
         );
     }
-    let bits = x.0.dtype().bits().max(weights.0.dtype().bits());
+    let bits = [x, weights].map(|(codes, own)| {
+        let is_symmetric = codes.dtype().integer_range().is_some_and(|(low, _)| low < 0) && own.zero_point.as_ref().is_none_or(|zero| zero.is_all(0.0));
+        codes.dtype().bits() - usize::from(is_symmetric)
+    });
     b.integer_product(
         [&x.1.centre(b, x.0)?, &weights.1.centre(b, weights.0)?],
         bits,

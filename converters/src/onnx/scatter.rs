@@ -7,17 +7,29 @@ use super::gather::addressed;
 use super::window::read_window;
 use crate::prelude::*;
 
-fn reduction(op: &Op) -> Result<Option<ElementWiseOperation>> {
-    op.choice(
-        "reduction",
-        &[
-            ("none", None),
-            ("add", Some(Sum)),
-            ("mul", Some(Prod)),
-            ("max", Some(Max)),
-            ("min", Some(Min)),
-        ],
-    )
+#[derive(Clone, Copy)]
+enum Reduction {
+    With(ElementWiseOperation),
+    Mean,
+}
+
+fn reduction(op: &Op) -> Result<Option<Reduction>> {
+    let with = |operation| Some(Reduction::With(operation));
+    op.choice("reduction", &[("none", None), ("add", with(Sum)), ("mul", with(Prod)), ("max", with(Max)), ("min", with(Min)), ("mean", Some(Reduction::Mean))])
+}
+
+/// Like [`accumulate`], for every reduction.
+fn reduce_into(b: &Builder, data: &Value, targets: &Value, updates: &Value, reduction: Reduction) -> Result<Value> {
+    if let Reduction::With(operation) = reduction {
+        return accumulate(b, data, targets, updates, operation);
+    }
+    let wide = if data.dtype().is_float() { DType::Float32 } else { DType::Int64 };
+    let sum = |data: &Value, updates: &Value| accumulate(b, data, targets, updates, Sum);
+    let ones = |x: &Value| b.full(&[x.shape()[0].clone(), 1.into()], wide, 1);
+    let (totals, counts) = (sum(&b.cast(data, wide)?, &b.cast(updates, wide)?)?, sum(&ones(data)?, &ones(updates)?)?);
+    // An integer mean rounds down.
+    let totals = if wide.is_float() { totals } else { b.sub(&totals, b.modulo(&totals, &counts)?)? };
+    b.cast(&b.div(totals, counts)?, data.dtype())
 }
 
 /// Combines each row of `updates` into the row of the matrix `data` that `targets` names.
@@ -66,7 +78,7 @@ fn scatter_elements(op: &Op, b: &Builder) -> Result<Value> {
     let [data, indices, updates] = op.inputs()?;
     let axis = op.axis_or("axis", 0, data.rank())?;
     let indices = b.from_start(&indices, &data.shape()[axis..=axis])?;
-    let Some(operation) = reduction(op)? else {
+    let Some(reduction) = reduction(op)? else {
         return b.scatter_elements(&data, &indices, &updates, axis);
     };
     require!(indices.rank() == data.rank(), "the indices {indices} do not fit {data}");
@@ -81,16 +93,16 @@ fn scatter_elements(op: &Op, b: &Builder) -> Result<Value> {
     }
     let column = |x: &Value| b.reshape(x, &[x.volume(), 1.into()]);
     b.reshape(
-        &accumulate(b, &column(&data)?, &b.flatten(&targets)?, &column(&updates)?, operation)?,
+        &reduce_into(b, &column(&data)?, &b.flatten(&targets)?, &column(&updates)?, reduction)?,
         data.shape(),
     )
 }
 
 fn scatter_nd(op: &Op, b: &Builder) -> Result<Value> {
-    let ([data, indices, updates], operation) = (op.inputs()?, reduction(op)?);
+    let ([data, indices, updates], reduction) = (op.inputs()?, reduction(op)?);
     let lengths = addressed(&data, &indices, 0)?;
     let indices = b.from_start(&indices, lengths)?;
-    let Some(operation) = operation.filter(|_| indices.volume() != 0) else {
+    let Some(reduction) = reduction.filter(|_| indices.volume() != 0) else {
         let kind = LayerKind::Scatter { mode: ScatterMode::Nd, axis: 0 };
         return if indices.volume() == 0 {
             Ok(data)
@@ -105,7 +117,7 @@ fn scatter_nd(op: &Op, b: &Builder) -> Result<Value> {
         b.reshape(&data, &[lengths.iter().product(), width.clone()])?,
         b.reshape(&updates, &[targets.volume(), width])?,
     );
-    b.reshape(&accumulate(b, &matrix, &targets, &updates, operation)?, data.shape())
+    b.reshape(&reduce_into(b, &matrix, &targets, &updates, reduction)?, data.shape())
 }
 
 /// Overlapping windows can repeat an index, but then they repeat its value too.

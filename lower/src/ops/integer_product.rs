@@ -4,19 +4,18 @@ use trtforge_tensor::{DType, Dim};
 
 use crate::{Builder, Result, Value, decline};
 
-/// A float32 sum of whole numbers is exact below 2^24.
+/// A float32 sum of whole numbers is exact up to 2^24.
 const EXACT_BITS: usize = 24;
 /// TF32 keeps this many bits of an operand, so wider digits would depend on `--precision`.
 const WIDEST_DIGIT: usize = 11;
 
 impl Builder {
-    /// Applies a matrix product or a convolution to whole numbers of magnitude below `2^bits`,
+    /// Applies a matrix product or a convolution to whole numbers of magnitude up to `2^bits`,
     /// whose sums have up to `terms` terms. The operands are split into digits so small that every
     /// partial product is exact, and those are added up as `dtype`, wrapping around.
     pub fn integer_product(
         &self,
-        operands: [&Value; 2],
-        bits: usize,
+        operands: [&Value; 2], bits: [usize; 2],
         terms: &Dim,
         dtype: DType,
         product: impl Fn(&Value, &Value) -> Result<Value>,
@@ -29,7 +28,7 @@ impl Builder {
             (1..room).map(|right| [room - right, right].map(|width| width.min(WIDEST_DIGIT)));
         // Of equally good splits, this takes the one that leaves the right operand, the weights, whole.
         let Some(widths) = splits.rev().min_by_key(|widths| {
-            widths.map(|width| bits.div_ceil(width)).iter().product::<usize>()
+            bits[0].div_ceil(widths[0]) * bits[1].div_ceil(widths[1])
         }) else {
             decline!(
                 "an exact integer product can sum 2^22 terms, and this one up to {}; bound its inputs' shapes",
@@ -38,8 +37,8 @@ impl Builder {
         };
         let wide = if dtype.bits() > 32 { DType::Int64 } else { DType::Int32 };
         let [left, right] = [
-            self.digits(operands[0], bits, widths[0])?,
-            self.digits(operands[1], bits, widths[1])?,
+            self.digits(operands[0], bits[0], widths[0])?,
+            self.digits(operands[1], bits[1], widths[1])?,
         ];
         let mut total = None;
         for (a, a_shift) in &left {

@@ -1,3 +1,4 @@
+import numpy as np
 from draft import kind
 
 
@@ -65,3 +66,34 @@ def nested_regions(d):
         return [running, branches(d, is_early, lambda: [looped], lambda: [d.node("Cos", looped)])]
 
     loop(d, d.constant(d.int(1, 3)), "", x, rank, outer)
+
+
+@kind
+def scan(d):
+    rows, steps, (axis, output_axis) = d.length(), d.length(), d.ints(2, 0, 2)
+    shape = [rows, 6]
+    shape.insert(axis, steps)
+
+    def step(state, row):
+        total = d.node("Add", state, d.node("Reshape", row, d.constant([0, 2, 3])))
+        return [d.node("Tanh", d.node("MatMul", total, d.constant(np.eye(3) * 2, "float32"))), total]
+
+    body = d.subgraph([("float32", 3), ("float32", 2)], step)
+    layout = {"scan_input_axes": [axis], "scan_output_axes": [output_axis]}
+    layout |= {"scan_input_directions": [d.flag()], "scan_output_directions": [d.flag()]}
+    operands = d.input([rows, 2, 3]), d.input(shape)
+    d.node("Scan", *operands, outputs=2, num_scan_inputs=1, body=body, **layout)
+
+
+@kind
+def scan_into_product(d):
+    axis, shape = d.int(0, 2), [2, 6]
+    shape.insert(axis, d.length())
+
+    def step(state, row):
+        product = d.node("MatMul", d.node("Reshape", row, d.constant([2, 2, 3])), state)
+        return [d.node("Tanh", state), product]
+
+    body = d.subgraph([("float32", 3), ("float32", 2)], step)
+    operands = d.input([2, 3, 4]), d.input(shape)
+    d.node("Scan", *operands, outputs=2, num_scan_inputs=1, body=body, scan_input_axes=[axis])

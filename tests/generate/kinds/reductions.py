@@ -76,3 +76,46 @@ def gemm(d):
     c = d.weights(d.broadcastable([rows, columns])) if d.chance(0.7) else ""
     scales = {name: d.pick(None, 0.5, 0.0, -2.0) for name in ("alpha", "beta")}
     d.node("Gemm", a, b, c, transA=flip_a, transB=flip_b, **scales)
+
+
+@kind
+def einsum(d):
+    equations = "bij,bjk->bik ij,j ii->i ...ij->...ji i,j->ij bhid,bhjd->bhij ij,jk,kl->il ijk->j"
+    equation = d.pick(*equations.split(), "iij,jk->ki", "...i,...i->...", "ji,kj", "ij,ij->")
+    lengths = {letter: d.length() for letter in "bhijkld."}
+    terms = equation.split("->")[0].replace("...", "..").split(",")
+    dtype = d.pick("float32", "float32", "int64")
+    d.node("Einsum", *(d.input([lengths[c] for c in t], dtype) for t in terms), equation=equation)
+
+
+@kind
+def determinant(d):
+    size = d.int(1, 6)
+    d.node("Det", d.input([*d.shape(0, 2), size, size], low=-1, high=1))
+
+
+@kind
+def channel_normalization(d):
+    shape = [d.length(), 6, d.length(2, 5), *d.shape(0, 2)]
+    x, weights = d.input(shape), [d.weights([6]) for _ in range(3)]
+    match d.int(0, 4):
+        case 0:
+            d.node("BatchNormalization", x, *weights, d.weights([6], low=0.5, high=2))
+        case 1:
+            d.node("InstanceNormalization", x, *weights[:2], epsilon=0.1)
+        case 2:
+            d.node("GroupNormalization", x, *weights[:2], num_groups=d.pick(1, 2, 6), epsilon=0.1)
+        case 3:
+            d.node("LRN", x, size=d.pick(1, 3, 5, 17), alpha=0.3, beta=d.pick(0.75, 2.5))
+        case 4:
+            d.node("LpNormalization", x, axis=d.axis(len(shape)), p=d.int(1, 2))
+
+
+@kind
+def loss(d):
+    batch, rest = d.length(2, 5), d.shape(0, 2)
+    operands = d.input([batch, 4, *rest]), d.input([batch, *rest], "int64", low=0, high=3)
+    weights = [d.weights([4], low=0.5, high=2)] * d.flag()
+    name = d.pick("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss")
+    options = {"reduction": d.pick("none", "sum", "mean"), "ignore_index": d.pick(None, 1)}
+    d.node(name, *operands, *weights, **options)
