@@ -154,7 +154,7 @@ impl<'a> Machine<'a> {
                 let length = whole.shape()[axis];
                 match self.running_loops.iter().find(|(running, _)| *running == region) {
                     Some(&(_, TRIAL_STEP)) => vec![movement::take(whole, axis, &[None], &shape)],
-Some(&(_, step)) if step < length => {
+                    Some(&(_, step)) if step < length => {
                         let index = if reverse { length - 1 - step } else { step };
                         vec![movement::take(whole, axis, &[Some(index)], &shape)]
                     }

@@ -84,7 +84,7 @@ impl Builder {
     pub fn finish(self) -> Network {
         let mut network = self.emitter.into_inner().network;
         network.remove_dead_layers();
-crate::own_weights::give_products_their_own_weights(&mut network);
+        crate::own_weights::give_products_their_own_weights(&mut network);
         network
     }
 

@@ -11,9 +11,13 @@ use trtforge_layers::{Layer, LayerKind, Network, TensorId};
 type Recipes = HashMap<TensorId, Layer>;
 
 pub(crate) fn give_products_their_own_weights(network: &mut Network) {
-    let (mut recipes, mut decompressed, mut taken) = (Recipes::new(), HashSet::new(), HashSet::new());
+    let (mut recipes, mut decompressed, mut taken) =
+        (Recipes::new(), HashSet::new(), HashSet::new());
     for mut layer in std::mem::take(&mut network.layers) {
-        if matches!(layer.kind, LayerKind::MatrixMultiply(..) | LayerKind::Convolution(_) | LayerKind::Deconvolution(_)) {
+        if matches!(
+            layer.kind,
+            LayerKind::MatrixMultiply(..) | LayerKind::Convolution(_) | LayerKind::Deconvolution(_)
+        ) {
             for input in layer.inputs.iter_mut().flatten() {
                 if decompressed.contains(input) && !taken.insert(*input) {
                     *input = copy(network, &recipes, *input, &mut HashMap::new());
@@ -34,7 +38,12 @@ pub(crate) fn give_products_their_own_weights(network: &mut Network) {
     }
 }
 
-fn copy(network: &mut Network, recipes: &Recipes, id: TensorId, copies: &mut HashMap<TensorId, TensorId>) -> TensorId {
+fn copy(
+    network: &mut Network,
+    recipes: &Recipes,
+    id: TensorId,
+    copies: &mut HashMap<TensorId, TensorId>,
+) -> TensorId {
     if let Some(&done) = copies.get(&id) {
         return done;
     }

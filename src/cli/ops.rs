@@ -1,5 +1,8 @@
 //! `trtforge ops`.
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
 use anyhow::Result;
 use serde_json::{Value, json};
 use trtforge_graph::{OpKind, OpKinds};
@@ -13,6 +16,9 @@ pub struct Args {
     /// Print the list as JSON
     #[arg(long)]
     json: bool,
+    /// Print the list as a Markdown page, by family
+    #[arg(long, conflicts_with = "json")]
+    markdown: bool,
 }
 
 /// From the broadest down, without the root.
@@ -38,6 +44,28 @@ fn converter_text(converter: &Converter) -> String {
     }
 }
 
+fn say_markdown(list: &[(OpKind, Vec<Arc<Converter>>)]) -> Result<()> {
+    let mut by_family: BTreeMap<String, Vec<String>> = BTreeMap::new();
+    for (kind, converters) in list {
+        let opsets: Vec<_> =
+            converters.iter().map(|converter| converter.opsets.to_string()).collect();
+        by_family
+            .entry(families(*kind).join(" > "))
+            .or_default()
+            .push(format!("`{kind}` {}", opsets.join(" and ")));
+    }
+    say(format_args!(
+        "# Operators\n\n\
+         These {} operators convert, in the opsets shown. [Coverage](coverage.md) has the limits.\n\
+         `trtforge ops --markdown` writes this page.\n\n\
+         | Family | Operators |\n|---|---|",
+        list.len()
+    ))?;
+    by_family
+        .iter()
+        .try_for_each(|(family, rows)| say(format_args!("| {family} | {} |", rows.join(", "))))
+}
+
 pub fn run(args: &Args) -> Result<Status> {
     let list = crate::converters()?.list();
     if args.json {
@@ -47,6 +75,9 @@ pub fn run(args: &Args) -> Result<Status> {
             json!({ "op": kind.to_string(), "families": families(*kind), "converters": converters })
         });
         return say_json(&rows.collect()).map(|()| Status::Done);
+    }
+    if args.markdown {
+        return say_markdown(&list).map(|()| Status::Done);
     }
     let width = list.iter().map(|(kind, _)| kind.key().len()).max().unwrap_or(0);
     say(format_args!("{:width$}  {:24}  CONVERTERS AND OPSETS", "OPERATOR", "FAMILY"))?;

@@ -48,7 +48,10 @@ fn window(p: &TrtLayerParams) -> Option<Window> {
 
 /// TensorRT always gives eight axes, of which a tensor uses its first.
 fn order(dims: &TrtDims, rank: usize) -> Option<Vec<usize>> {
-    Some(sizes(dims)?.get(..rank)?.to_vec()).filter(|order| !order.is_sorted())
+    // Beyond the rank, a permutation may hold anything.
+    let order: Option<Vec<usize>> =
+        lengths(dims)?.get(..rank)?.iter().map(|&axis| axis.try_into().ok()).collect();
+    order.filter(|order| !order.is_sorted())
 }
 
 /// What a layer's parameters leave to its tensors.

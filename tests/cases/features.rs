@@ -27,7 +27,8 @@ fn of_window(window: &Window) -> Vec<String> {
         (exceeds_one(&window.dilation), "dilated"),
         (window.padding.before != window.padding.after, "uneven padding"),
     ]);
-    [set, vec![format!("{:?}", window.padding.mode), format!("{} axes", window.size.len())]].concat()
+    [set, vec![format!("{:?}", window.padding.mode), format!("{} axes", window.size.len())]]
+        .concat()
 }
 
 fn details(network: &Network, layer: &Layer) -> Vec<String> {
@@ -39,27 +40,54 @@ fn details(network: &Network, layer: &Layer) -> Vec<String> {
         Activation { function, .. } => one(function),
         Attention(causal) => vec![format!("causal {causal:?}")],
         Cast(to) => vec![format!("{} to {to}", input_type(0))],
-        Convolution(own) | Deconvolution(own) => [of_window(&own.window), flags([(own.groups > 1, "groups"), (own.bias.is_some(), "bias")])].concat(),
-        Cumulative { exclusive, reverse } => flags([(*exclusive, "exclusive"), (*reverse, "reverse")]),
-        Dequantize { axis, .. } => vec![format!("{}{}", input_type(0), axis.map_or("", |_| " along an axis"))],
+        Convolution(own) | Deconvolution(own) => [
+            of_window(&own.window),
+            flags([(own.groups > 1, "groups"), (own.bias.is_some(), "bias")]),
+        ]
+        .concat(),
+        Cumulative { exclusive, reverse } => {
+            flags([(*exclusive, "exclusive"), (*reverse, "reverse")])
+        }
+        Dequantize { axis, .. } => {
+            vec![format!("{}{}", input_type(0), axis.map_or("", |_| " along an axis"))]
+        }
         ElementWise(operation) => vec![format!("{operation:?} on {}", on())],
-        Gather { mode, batch_dims, .. } => [one(mode), flags([(*batch_dims > 0, "batch axes")])].concat(),
-        GridSample { interpolation, align_corners, outside } => vec![format!("{interpolation:?}, {outside:?}, corners {align_corners}")],
+        Gather { mode, batch_dims, .. } => {
+            [one(mode), flags([(*batch_dims > 0, "batch axes")])].concat()
+        }
+        GridSample { interpolation, align_corners, outside } => {
+            vec![format!("{interpolation:?}, {outside:?}, corners {align_corners}")]
+        }
         Iterator { axis, reverse, .. } => flags([(*axis > 0, "inner axis"), (*reverse, "reverse")]),
         LoopOutput { kind, axis, .. } => [one(kind), flags([(*axis > 0, "inner axis")])].concat(),
         MatrixMultiply(left, right) => vec![format!("left {left:?}"), format!("right {right:?}")],
         Normalization { groups, .. } => flags([(*groups > 1, "groups")]),
-        Pooling(own) => [of_window(&own.window), one(&own.function), flags([(!own.average_excludes_padding, "counts padding")])].concat(),
+        Pooling(own) => [
+            of_window(&own.window),
+            one(&own.function),
+            flags([(!own.average_excludes_padding, "counts padding")]),
+        ]
+        .concat(),
         Reduce { operation, .. } => vec![format!("{operation:?} on {}", on())],
         Resize(own) => [
             vec![format!("{:?}, {:?}", own.interpolation, own.coordinates)],
             one(&own.rounding),
             one(&own.single_pixel),
-            flags([(own.exclude_outside, "excludes outside"), (matches!(own.target, ResizeTarget::Scales(_)), "scales")]),
-        ].concat(),
-        RotaryEmbedding { interleaved, width } => flags([(*interleaved, "interleaved"), (*width > 0, "partial")]),
+            flags([
+                (own.exclude_outside, "excludes outside"),
+                (matches!(own.target, ResizeTarget::Scales(_)), "scales"),
+            ]),
+        ]
+        .concat(),
+        RotaryEmbedding { interleaved, width } => {
+            flags([(*interleaved, "interleaved"), (*width > 0, "partial")])
+        }
         Scatter { mode, .. } => one(mode),
-        Shuffle(own) => flags([(own.first.is_some(), "first transpose"), (own.second.is_some(), "second transpose"), (matches!(own.reshape, Reshape::To(_)), "reshape")]),
+        Shuffle(own) => flags([
+            (own.first.is_some(), "first transpose"),
+            (own.second.is_some(), "second transpose"),
+            (matches!(own.reshape, Reshape::To(_)), "reshape"),
+        ]),
         Slice(own) => one(&own.outside),
         TopK { operation, .. } => vec![format!("{operation:?} on {}", on())],
         TripLimit(_, limit) => one(limit),

@@ -1,14 +1,14 @@
 //! Converts, builds and evaluates the cases that `tests/generate` writes.
 
 mod case;
+#[cfg(feature = "tensorrt")]
+mod features;
 #[cfg(gpu)]
 mod gpu;
 #[cfg(feature = "tensorrt")]
 mod layers;
 #[cfg(feature = "tensorrt")]
 mod parser_check;
-#[cfg(feature = "tensorrt")]
-mod features;
 #[cfg(feature = "tensorrt")]
 mod sampler;
 
@@ -46,8 +46,11 @@ fn all_trials(root: &Path) -> Vec<Trial> {
         for_each_case(root, "random", "", random_case),
         #[cfg(feature = "tensorrt")]
         layers::trials(),
-#[cfg(feature = "tensorrt")]
-vec![trial("parser_check".into(), { let root = root.to_owned(); move || parser_check::evaluator_agrees_with_the_parser(&root) })],
+        #[cfg(feature = "tensorrt")]
+        vec![trial("parser_check".into(), {
+            let root = root.to_owned();
+            move || parser_check::evaluator_agrees_with_the_parser(&root)
+        })],
         #[cfg(feature = "tensorrt")]
         for_each_case(root, "race", "", race_model),
         #[cfg(gpu)]
@@ -61,8 +64,8 @@ fn trial(name: String, test: impl FnOnce() -> Result<()> + Send + 'static) -> Tr
 }
 
 fn case_names(root: &Path, set: &str) -> BTreeSet<String> {
-let entries = root.join(set).read_dir().expect("the cases are written");
-entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect()
+    let entries = root.join(set).read_dir().expect("the cases are written");
+    entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect()
 }
 
 /// A trial for each case of a set, named `PREFIXset::case`.

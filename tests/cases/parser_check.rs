@@ -11,6 +11,7 @@ use anyhow::{Result, bail, ensure};
 use trtforge::formats::onnx::proto::{self, Message};
 use trtforge::formats::onnx::tensor_to_proto;
 use trtforge::layers::Network;
+use trtforge::tensorrt::Definition;
 
 use crate::case::Case;
 use crate::{ONNX_TOLERANCE, RANDOM_TOLERANCE, case_names, features, session};
@@ -20,33 +21,45 @@ const DISAGREEMENTS: &str = include_str!("parser_disagreements.txt");
 /// What our converters emit, and no agreeing network of the parser's has.
 const UNREACHED: &str = include_str!("unreached_features.txt");
 
-/// The parser's network for the test as an exporter would write it, if the parser takes it.
-fn parse(folder: &Path, case: &Case, exported: &Case) -> Result<Option<Result<Network>>> {
+/// Kinds of random case that have layer features which ONNX's tests lack.
+const RANDOM_KINDS: [&str; 10] = [
+    "average_pool",
+    "conditional",
+    "convolution",
+    "dequantize_weights",
+    "grid_sample",
+    "max_pool",
+    "reduce_integers",
+    "reshape",
+    "resize_before",
+    "unary_integer",
+];
+
+/// What the parser makes of `folder`'s model, with the inputs that `exported` lacks as constants.
+fn parse(folder: &Path, case: &Case, exported: &Case) -> Result<Option<Definition<'static>>> {
     let (inputs, kept) = (&case.model.graph.inputs, exported.model.graph.inputs.len());
     let initializer = inputs.iter().zip(&case.data_sets[0].inputs).skip(kept);
-    let initializer = initializer.map(|(&id, tensor)| tensor_to_proto(&case.model[id].name, tensor));
+    let initializer =
+        initializer.map(|(&id, tensor)| tensor_to_proto(&case.model[id].name, tensor));
     // Protocol buffers that are written one after the other merge.
     let graph = Some(proto::Graph { initializer: initializer.collect(), ..Default::default() });
     let constants = proto::Model { graph, ..Default::default() }.encode_to_vec();
     let file = tempfile::NamedTempFile::new()?;
     fs::write(&file, [fs::read(folder.join("model.onnx"))?, constants].concat())?;
-    let parsed = session()?.parse_with_nvidia(file.path());
-    Ok(parsed.ok().map(|definition| Ok(definition.read_back()?)))
+    Ok(session()?.parse_with_nvidia(file.path()).ok())
 }
 
-fn evaluate(exported: &Case, network: &Network) -> Result<()> {
+fn evaluate(exported: &Case, parsed: &Definition) -> Result<Network> {
+    let network = parsed.read_back()?;
     exported.check(|inputs| {
         let inputs = inputs.iter().zip(&network.inputs);
         let inputs: Vec<_> = inputs.map(|(x, port)| x.cast(network[port.tensor].dtype)).collect();
-        let outputs = trtforge::eval::run(network, &inputs)?;
+        let outputs = trtforge::eval::run(&network, &inputs)?;
         // The parser gives float64 and uint8 results in other types.
         let expected = &exported.data_sets[0].outputs;
         Ok(outputs.iter().zip(expected).map(|(y, like)| y.cast(like.dtype())).collect())
-    })
-}
-
-fn emitted_features(case: &Case) -> Result<BTreeSet<String>> {
-    Ok(case.compile(case.profile()?)?.map(|own| features::of(&own.network)).unwrap_or_default())
+    })?;
+    Ok(network)
 }
 
 fn matches(pattern: &str, name: &str) -> bool {
@@ -54,35 +67,51 @@ fn matches(pattern: &str, name: &str) -> bool {
 }
 
 pub fn evaluator_agrees_with_the_parser(root: &Path) -> Result<()> {
-    let explained: Vec<_> = DISAGREEMENTS.lines().filter_map(|line| Some(line.split_once(' ')?.0)).collect();
+    let explained: Vec<_> =
+        DISAGREEMENTS.lines().filter_map(|line| Some(line.split_once(' ')?.0)).collect();
     let (mut reached, mut emitted) = (BTreeSet::new(), BTreeSet::new());
     let (mut agreeing, mut disagreeing) = (0, Vec::new());
-    for name in case_names(root, "onnx") {
-        let folder = root.join("onnx").join(&name);
-        let case = Case::read(&folder, ONNX_TOLERANCE)?;
-        let exported = case.as_exported();
-        emitted.extend(emitted_features(&exported)?);
-        let Some(network) = parse(&folder, &case, &exported)? else { continue };
-        match network.and_then(|network| evaluate(&exported, &network).map(|()| network)) {
-            Ok(network) => {
-                reached.extend(features::of(&network));
-                agreeing += 1;
+    for (set, tolerance) in [("onnx", ONNX_TOLERANCE), ("random", RANDOM_TOLERANCE)] {
+        for name in case_names(root, set) {
+            let folder = root.join(set).join(&name);
+            let case = Case::read(&folder, tolerance)?;
+            let exported = if set == "onnx" { case.as_exported() } else { case.clone() };
+            let own = exported.compile(exported.profile()?)?.ok();
+            emitted.extend(own.iter().flat_map(|own| features::of(&own.network)));
+            if set == "random" && !RANDOM_KINDS.iter().any(|kind| name.starts_with(kind)) {
+                continue;
             }
-            Err(error) => disagreeing.push((name, error)),
+            let Some(parsed) = parse(&folder, &case, &exported)? else { continue };
+            let options = own.as_ref().map(trtforge::build_options).unwrap_or_default();
+            match evaluate(&exported, &parsed) {
+                Ok(network) => {
+                    reached.extend(features::of(&network));
+                    agreeing += 1;
+                }
+                // The parser also makes networks that the builder refuses.
+                Err(_) if parsed.build(&options, &(), &mut std::io::sink()).is_err() => {}
+                Err(error) => disagreeing.push((format!("{set}::{name}"), error)),
+            }
         }
-    }
-    for name in case_names(root, "random") {
-        emitted.extend(emitted_features(&Case::read(&root.join("random").join(name), RANDOM_TOLERANCE)?)?);
     }
     println!("{agreeing} of the parser's networks agree, and {} do not", disagreeing.len());
 
-    let unexplained = disagreeing.iter().filter(|(name, _)| !explained.iter().any(|own| matches(own, name)));
-    let mut faults: Vec<_> = unexplained.map(|(name, error)| format!("{name}: {error:#}")).collect();
-    let stale = explained.iter().filter(|own| !disagreeing.iter().any(|(name, _)| matches(own, name)));
+    let unexplained =
+        disagreeing.iter().filter(|(name, _)| !explained.iter().any(|own| matches(own, name)));
+    let mut faults: Vec<_> =
+        unexplained.map(|(name, error)| format!("{name}: {error:#}")).collect();
+    let stale =
+        explained.iter().filter(|own| !disagreeing.iter().any(|(name, _)| matches(own, name)));
     faults.extend(stale.map(|pattern| format!("{pattern} agrees now")));
-    let unlisted = emitted.difference(&reached).filter(|own| !UNREACHED.lines().any(|line| line == *own));
+    let unlisted =
+        emitted.difference(&reached).filter(|own| !UNREACHED.lines().any(|line| line == *own));
     faults.extend(unlisted.map(|feature| format!("not in unreached_features.txt: {feature}")));
-    faults.extend(UNREACHED.lines().filter(|line| reached.contains(*line)).map(|line| format!("reached now: {line}")));
+    faults.extend(
+        UNREACHED
+            .lines()
+            .filter(|line| reached.contains(*line))
+            .map(|line| format!("reached now: {line}")),
+    );
     if !faults.is_empty() {
         bail!("{}", faults.join("\n"));
     }

@@ -132,3 +132,12 @@ fn another_crate_adds_and_overrides_converters() {
     Finished::of(&mut folder.command_of(example("custom_converter"), RUN)).succeeds();
     assert_eq!(folder.output().1, floats(&[0.0, 16.0 + 32f32.sin().powi(2) / 2.0]));
 }
+
+#[test]
+fn the_operator_page_is_current() {
+    let page = Folder::new().run("ops --markdown").succeeds().stdout;
+    assert!(
+        page == include_str!("../../docs/operators.md"),
+        "write `trtforge ops --markdown` to docs/operators.md"
+    );
+}

@@ -12,3 +12,4 @@ mod registry;
 mod support;
 #[cfg(feature = "tensorrt")]
 mod tensorrt;
+mod types;

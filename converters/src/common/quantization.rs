@@ -147,7 +147,8 @@ pub fn centred_product(
         );
     }
     let bits = [x, weights].map(|(codes, own)| {
-        let is_symmetric = codes.dtype().integer_range().is_some_and(|(low, _)| low < 0) && own.zero_point.as_ref().is_none_or(|zero| zero.is_all(0.0));
+        let is_symmetric = codes.dtype().integer_range().is_some_and(|(low, _)| low < 0)
+            && own.zero_point.as_ref().is_none_or(|zero| zero.is_all(0.0));
         codes.dtype().bits() - usize::from(is_symmetric)
     });
     b.integer_product(

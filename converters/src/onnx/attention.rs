@@ -120,12 +120,14 @@ fn linear_attention(op: &Op, b: &Builder) -> Result<[Option<Value>; 3]> {
     let ([batch, output_heads, tokens, key_width], [.., value_width]) =
         (queries.dims()?, values.dims::<4>()?);
     let state_type = past.as_ref().map_or(query.dtype(), Value::dtype);
-    let shape = [batch.clone(), state_heads.into(), key_width.clone(), value_width];
+    let shape = [batch, state_heads.into(), key_width.clone(), value_width];
 
     let steps = b.repeat();
     steps.limit(TripLimit::Count, &Value::from_dim(&tokens))?;
     // Each token's vectors, as columns or rows that broadcast against the state.
-    let token = |x: &Value, new_axis: usize| b.unsqueeze(&steps.iterate(x, 2, false)?, &[new_axis]);
+    // TensorRT-RTX 1.7 fails to build a reshaped iterator over a cast tensor, so they are gathered.
+    let step = steps.iteration()?;
+    let token = |x: &Value, new_axis: usize| b.unsqueeze(&b.gather(x, &step, 2)?, &[new_axis]);
     let before = steps.recurrence(
         &past.map_or_else(|| b.full(&shape, DType::Float32, 0), |past| to_float32(b, &past))?,
     )?;
@@ -142,10 +144,9 @@ fn linear_attention(op: &Op, b: &Builder) -> Result<[Option<Value>; 3]> {
     }
     let state = b.add(state, b.mul(column, written)?)?;
     steps.update(&before, &state)?;
-    let readers = b.reshape(
-        &steps.iterate(&queries, 2, false)?,
-        &[batch, state_heads.into(), output_heads.floor_div(state_heads), key_width.clone()],
-    )?;
+    let readers =
+        b.reshape_axes(&queries, 1..2, &[state_heads.into(), output_heads.floor_div(state_heads)])?;
+    let readers = b.gather(&readers, &step, 3)?;
     let read =
         b.merge_axes(&steps.collect(&b.matmul(&readers, &state)?, &tokens, 1, false)?, 2..5)?;
 

@@ -15,20 +15,38 @@ enum Reduction {
 
 fn reduction(op: &Op) -> Result<Option<Reduction>> {
     let with = |operation| Some(Reduction::With(operation));
-    op.choice("reduction", &[("none", None), ("add", with(Sum)), ("mul", with(Prod)), ("max", with(Max)), ("min", with(Min)), ("mean", Some(Reduction::Mean))])
+    op.choice(
+        "reduction",
+        &[
+            ("none", None),
+            ("add", with(Sum)),
+            ("mul", with(Prod)),
+            ("max", with(Max)),
+            ("min", with(Min)),
+            ("mean", Some(Reduction::Mean)),
+        ],
+    )
 }
 
 /// Like [`accumulate`], for every reduction.
-fn reduce_into(b: &Builder, data: &Value, targets: &Value, updates: &Value, reduction: Reduction) -> Result<Value> {
+fn reduce_into(
+    b: &Builder,
+    data: &Value,
+    targets: &Value,
+    updates: &Value,
+    reduction: Reduction,
+) -> Result<Value> {
     if let Reduction::With(operation) = reduction {
         return accumulate(b, data, targets, updates, operation);
     }
     let wide = if data.dtype().is_float() { DType::Float32 } else { DType::Int64 };
     let sum = |data: &Value, updates: &Value| accumulate(b, data, targets, updates, Sum);
     let ones = |x: &Value| b.full(&[x.shape()[0].clone(), 1.into()], wide, 1);
-    let (totals, counts) = (sum(&b.cast(data, wide)?, &b.cast(updates, wide)?)?, sum(&ones(data)?, &ones(updates)?)?);
+    let (totals, counts) =
+        (sum(&b.cast(data, wide)?, &b.cast(updates, wide)?)?, sum(&ones(data)?, &ones(updates)?)?);
     // An integer mean rounds down.
-    let totals = if wide.is_float() { totals } else { b.sub(&totals, b.modulo(&totals, &counts)?)? };
+    let totals =
+        if wide.is_float() { totals } else { b.sub(&totals, b.modulo(&totals, &counts)?)? };
     b.cast(&b.div(totals, counts)?, data.dtype())
 }
 

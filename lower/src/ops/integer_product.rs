@@ -15,7 +15,8 @@ impl Builder {
     /// partial product is exact, and those are added up as `dtype`, wrapping around.
     pub fn integer_product(
         &self,
-        operands: [&Value; 2], bits: [usize; 2],
+        operands: [&Value; 2],
+        bits: [usize; 2],
         terms: &Dim,
         dtype: DType,
         product: impl Fn(&Value, &Value) -> Result<Value>,
@@ -27,9 +28,10 @@ impl Builder {
         let splits =
             (1..room).map(|right| [room - right, right].map(|width| width.min(WIDEST_DIGIT)));
         // Of equally good splits, this takes the one that leaves the right operand, the weights, whole.
-        let Some(widths) = splits.rev().min_by_key(|widths| {
-            bits[0].div_ceil(widths[0]) * bits[1].div_ceil(widths[1])
-        }) else {
+        let Some(widths) = splits
+            .rev()
+            .min_by_key(|widths| bits[0].div_ceil(widths[0]) * bits[1].div_ceil(widths[1]))
+        else {
             decline!(
                 "an exact integer product can sum 2^22 terms, and this one up to {}; bound its inputs' shapes",
                 terms.bounds().max

@@ -165,7 +165,13 @@ impl Builder {
             let wide = [self.cast(a, DType::Int64)?, self.cast(b, DType::Int64)?];
             let product =
                 |a: &Value, b: &Value| self.matmul_transposed(a, transpose_a, b, transpose_b);
-            return self.integer_product(wide.each_ref(), [a.dtype.bits(); 2], terms, a.dtype, product);
+            return self.integer_product(
+                wide.each_ref(),
+                [a.dtype.bits(); 2],
+                terms,
+                a.dtype,
+                product,
+            );
         }
         let batch_rank = a.rank().max(b.rank()).saturating_sub(2);
         let operand = |x: &Value, transposed: bool| -> Result<_> {

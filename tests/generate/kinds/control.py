@@ -76,7 +76,10 @@ def scan(d):
 
     def step(state, row):
         total = d.node("Add", state, d.node("Reshape", row, d.constant([0, 2, 3])))
-        return [d.node("Tanh", d.node("MatMul", total, d.constant(np.eye(3) * 2, "float32"))), total]
+        return [
+            d.node("Tanh", d.node("MatMul", total, d.constant(np.eye(3) * 2, "float32"))),
+            total,
+        ]
 
     body = d.subgraph([("float32", 3), ("float32", 2)], step)
     layout = {"scan_input_axes": [axis], "scan_output_axes": [output_axis]}

@@ -1,4 +1,3 @@
-import numpy as np
 from draft import kind
 
 from kinds.spatial import window
@@ -7,7 +6,7 @@ BYTES = ("uint8", "int8")
 
 
 def scale(d, shape=()):
-    """Powers of two keep every product exact, so that no result depends on the order of rounding."""
+    """Powers of two keep every product exact, so the order of rounding cannot matter."""
     return d.constant(2.0 ** d.rng.integers(-6, -2, shape), "float32")
 
 

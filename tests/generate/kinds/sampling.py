@@ -53,7 +53,11 @@ def deformable_convolution(d):
     places = [(6 + pads[a] + pads[a + 2] - size[a]) // strides[a] + 1 for a in (0, 1)]
     taps = offset_groups * size[0] * size[1]
     operands = [d.input([batch, 4, 6, 6]), d.weights([2, 4 // groups, *size])]
-    operands += [d.input([batch, 2 * taps, *places]), d.weights([2]), d.input([batch, taps, *places])]
+    operands += [
+        d.input([batch, 2 * taps, *places]),
+        d.weights([2]),
+        d.input([batch, taps, *places]),
+    ]
     options = {"group": groups, "offset_group": offset_groups, "strides": strides, "pads": pads}
     d.node("DeformConv", *operands[: d.int(3, 5)], **options)
 

@@ -5,7 +5,13 @@ from draft import kind, least
 def recurrent(d):
     name, gates = d.pick(("RNN", 1), ("GRU", 3), ("LSTM", 4))
     direction = d.pick("forward", "reverse", "bidirectional")
-    ways, steps, batch, width, hidden = 1 + (direction == "bidirectional"), d.length(), d.length(), 3, d.int(1, 4)
+    ways, steps, batch, width, hidden = (
+        1 + (direction == "bidirectional"),
+        d.length(),
+        d.length(),
+        3,
+        d.int(1, 4),
+    )
 
     def optional(*shape):
         return d.weights(shape, low=-1, high=1) if d.chance() else ""

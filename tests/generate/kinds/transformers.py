@@ -12,7 +12,11 @@ def key_mask(d, batch, keys):
         case 0:
             return d.input([batch], "int32", low=1, high=least(keys))
         case 1:
-            return d.input([batch, keys], "int32", lambda s, _: (d.rng.random(s) < 0.7) | (np.arange(s[1]) == 0))
+            return d.input(
+                [batch, keys],
+                "int32",
+                lambda s, _: (d.rng.random(s) < 0.7) | (np.arange(s[1]) == 0),
+            )
     return ""
 
 
@@ -141,6 +145,8 @@ def fused_matmul(d):
     for name, matrix in ("A", [d.length(), inner]), ("B", [inner, d.length()]):
         is_transposed, is_batch_inside = d.flag(), d.flag()
         rows, columns = matrix[::-1] if is_transposed else matrix
-        operands.append(d.input([rows, batch, columns] if is_batch_inside else [batch, rows, columns]))
+        operands.append(
+            d.input([rows, batch, columns] if is_batch_inside else [batch, rows, columns])
+        )
         options |= {"trans" + name: is_transposed, "transBatch" + name: is_batch_inside}
     d.node("com.microsoft::FusedMatMul", *operands, **options)
