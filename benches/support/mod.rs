@@ -51,7 +51,7 @@ pub fn residual_model(nodes: usize) -> NamedTempFile {
     let file = NamedTempFile::new().unwrap();
     std::fs::write(
         &file,
-        proto::Model { ir_version: 10, graph: Some(graph), opset_import, functions: Vec::new() }
+        proto::Model { ir_version: 10, graph: Some(graph), opset_import, ..Default::default() }
             .encode_to_vec(),
     )
     .unwrap();

@@ -1,4 +1,4 @@
-//! Reads models and tensor files.
+//! Reads and writes models and tensor files.
 
 mod mapped;
 mod npy;

@@ -9,6 +9,8 @@ pub enum Attribute {
     Float(f32),
     Floats(Vec<f32>),
     String(String),
+    /// A string that is not text.
+    Bytes(bytes::Bytes),
     Strings(Vec<String>),
     Tensor(Tensor),
     Graph(Graph),

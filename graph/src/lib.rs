@@ -1,11 +1,13 @@
 //! The source graph: a model as its file describes it, before any converter has seen it.
 
 mod attribute;
+mod extract;
 mod kind;
 mod model;
+mod names;
 mod passes;
 
 pub use attribute::Attribute;
 pub use kind::{KindError, OpKind, OpKinds};
-pub use model::{DeclaredDim, DeclaredType, Graph, Model, Node, ValueId, ValueInfo};
+pub use model::{DeclaredDim, DeclaredType, Graph, Header, Model, Node, ValueId, ValueInfo};
 pub use passes::GraphError;

@@ -1,5 +1,6 @@
+use std::collections::BTreeMap;
 use std::fmt;
-use std::ops::Index;
+use std::ops::{Index, IndexMut};
 use std::path::PathBuf;
 
 use trtforge_tensor::{DType, Tensor};
@@ -41,6 +42,15 @@ pub struct DeclaredType {
     pub shape: Option<Vec<DeclaredDim>>,
 }
 
+impl DeclaredType {
+    pub fn of(tensor: &Tensor) -> Self {
+        Self {
+            dtype: tensor.dtype(),
+            shape: Some(tensor.shape().iter().copied().map(DeclaredDim::Fixed).collect()),
+        }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct ValueInfo {
     pub name: String,
@@ -58,10 +68,41 @@ pub struct Node {
     /// `None` stands for an optional one that is left out.
     pub inputs: Vec<Option<ValueId>>,
     pub outputs: Vec<Option<ValueId>>,
+    /// The positions of outputs that the file has, and that are `None` because nothing reads them.
+    pub unread_outputs: Vec<usize>,
     pub attributes: Vec<(String, Attribute)>,
 }
 
 impl Node {
+    pub fn new(
+        name: &str,
+        operator: &str,
+        opset: u32,
+        inputs: &[ValueId],
+        outputs: &[ValueId],
+    ) -> Self {
+        let [inputs, outputs] =
+            [inputs, outputs].map(|ids| ids.iter().copied().map(Some).collect());
+        Self {
+            name: name.into(),
+            kind: OpKind::named(operator),
+            opset,
+            inputs,
+            outputs,
+            unread_outputs: Vec::new(),
+            attributes: Vec::new(),
+        }
+    }
+
+    pub fn attribute(&self, name: &str) -> Option<&Attribute> {
+        self.attributes.iter().find(|(own, _)| own == name).map(|(_, attribute)| attribute)
+    }
+
+    /// Its outputs, without those that are left out.
+    pub fn writes(&self) -> impl Iterator<Item = ValueId> {
+        self.outputs.iter().flatten().copied()
+    }
+
     pub fn subgraphs(&self) -> impl Iterator<Item = &Graph> {
         self.attributes.iter().filter_map(|(_, attribute)| match attribute {
             Attribute::Graph(graph) => Some(graph),
@@ -117,9 +158,23 @@ pub struct Model {
     pub values: Vec<ValueInfo>,
     /// The files that its weights are mapped from.
     pub files: Vec<PathBuf>,
+    pub header: Header,
+}
+
+/// What a file says besides its graph, which a model written from this one repeats.
+#[derive(Clone, Debug, Default)]
+pub struct Header {
+    pub ir_version: i64,
+    /// By domain. The standard one is the empty string.
+    pub opsets: BTreeMap<String, u32>,
+    pub metadata: BTreeMap<String, String>,
 }
 
 impl Model {
+    pub fn names(&self, values: &[ValueId]) -> Vec<&str> {
+        values.iter().map(|&id| self[id].name.as_str()).collect()
+    }
+
     pub fn add_value(&mut self, name: &str, declared: Option<DeclaredType>) -> ValueId {
         self.values.push(ValueInfo { name: name.to_owned(), declared });
         ValueId(u32::try_from(self.values.len() - 1).expect("memory runs out before ids do"))
@@ -131,5 +186,11 @@ impl Index<ValueId> for Model {
 
     fn index(&self, id: ValueId) -> &ValueInfo {
         &self.values[id.index()]
+    }
+}
+
+impl IndexMut<ValueId> for Model {
+    fn index_mut(&mut self, id: ValueId) -> &mut ValueInfo {
+        &mut self.values[id.index()]
     }
 }

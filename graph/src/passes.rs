@@ -62,8 +62,10 @@ fn remove_dead(graph: &mut Graph) {
     let mut live: FxHashSet<ValueId> = graph.outputs.iter().copied().collect();
     graph.nodes.reverse();
     graph.nodes.retain_mut(|node| {
-        for output in &mut node.outputs {
-            *output = output.filter(|id| live.contains(id));
+        for (position, output) in node.outputs.iter_mut().enumerate() {
+            if output.take_if(|id| !live.contains(id)).is_some() {
+                node.unread_outputs.push(position);
+            }
         }
         let needed = node.outputs.iter().any(Option::is_some);
         if needed {
@@ -79,18 +81,10 @@ fn remove_dead(graph: &mut Graph) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Attribute, Node, OpKind};
+    use crate::{Attribute, Node};
 
     fn node(name: &str, input: ValueId, output: ValueId) -> Node {
-        let (inputs, outputs) = (vec![Some(input)], vec![Some(output)]);
-        Node {
-            name: name.into(),
-            kind: OpKind::ROOT,
-            opset: 1,
-            inputs,
-            outputs,
-            attributes: Vec::new(),
-        }
+        Node::new(name, "Identity", 1, &[input], &[output])
     }
 
     #[test]

@@ -80,9 +80,14 @@ impl Builder {
         Ok(())
     }
 
+    /// Every layer so far, whether an output needs it or not.
+    pub fn into_layers(self) -> Network {
+        self.emitter.into_inner().network
+    }
+
     /// The network, without the layers that no output needs.
     pub fn finish(self) -> Network {
-        let mut network = self.emitter.into_inner().network;
+        let mut network = self.into_layers();
         network.remove_dead_layers();
         crate::own_weights::give_products_their_own_weights(&mut network);
         network

@@ -41,16 +41,27 @@ pub enum Fault {
 pub struct Conversion {
     /// The graph's outputs. They are all there, and real, if nothing was refused.
     pub outputs: Vec<Option<Value>>,
+    /// By id. A refused node's outputs are stand-ins of their declared types.
+    pub values: Vec<Option<Value>>,
     pub refusals: Vec<Refusal>,
     /// Nodes that have a converter, but read a refused node's output of unknown type.
     pub unchecked: Vec<String>,
 }
 
-/// Converts every node of a model that can be converted. `inputs` are the graph's, with `None`
-/// for one that an engine cannot take.
+/// What a conversion starts from.
+pub struct Start<'s> {
+    /// The graph's inputs, with `None` for one that an engine cannot take.
+    pub inputs: Vec<Option<Value>>,
+    /// What the named lengths stand for, in the types that the model declares.
+    pub lengths: HashMap<String, Dim>,
+    /// Nodes that will run elsewhere. Only the types of their results are used.
+    pub is_kept_out: &'s dyn Fn(&Node) -> bool,
+}
+
+/// Converts every node of a model that can be converted.
 pub fn convert(
     model: &Model,
-    inputs: Vec<Option<Value>>,
+    start: Start,
     registry: &Registry,
     builder: &Builder,
 ) -> Result<Conversion, Fault> {
@@ -60,17 +71,14 @@ pub fn convert(
         builder,
         values: RefCell::new(vec![None; model.values.len()]),
         candidates: RefCell::default(),
-        symbols: RefCell::default(),
+        symbols: RefCell::new(start.lengths),
     };
-    let symbols = inputs.iter().flatten().flat_map(|input| input.shape().to_vec());
-    dispatcher
-        .symbols
-        .borrow_mut()
-        .extend(symbols.filter_map(|dim| Some((dim.as_symbol()?.name()?.to_owned(), dim))));
-    for (&id, input) in model.graph.inputs.iter().zip(inputs) {
+    for (&id, input) in model.graph.inputs.iter().zip(start.inputs) {
         dispatcher.bind(id, input, false);
     }
-    dispatcher.graph(&model.graph)
+    let conversion = dispatcher.graph(&model.graph, start.is_kept_out)?;
+    let values = dispatcher.values.take().into_iter().map(|binding| Some(binding?.value));
+    Ok(Conversion { values: values.collect(), ..conversion })
 }
 
 #[derive(Clone)]
@@ -109,7 +117,11 @@ impl Dispatcher<'_> {
         self.values.borrow()[id.index()].clone()
     }
 
-    fn graph(&self, graph: &Graph) -> Result<Conversion, Fault> {
+    fn graph(
+        &self,
+        graph: &Graph,
+        is_kept_out: &dyn Fn(&Node) -> bool,
+    ) -> Result<Conversion, Fault> {
         let mut conversion = Conversion::default();
         for (id, tensor) in &graph.constants {
             self.bind(*id, Some(tensor.clone().into()), false);
@@ -124,6 +136,16 @@ impl Dispatcher<'_> {
             let outcome = match self.node(node, read.is_some()) {
                 // The file's annotations may be stale, so what follows from them proves nothing.
                 Err(Fault::InvalidModel { .. }) if is_guess => Outcome::Unchecked,
+                Ok(Outcome::Converted(values)) if is_kept_out(node) => {
+                    let opaque = |value: Value| match value.items() {
+                        Some(_) => None,
+                        None => {
+                            self.builder.placeholder(value.dtype(), value.shape().to_vec()).ok()
+                        }
+                    };
+                    Outcome::Converted(values.into_iter().map(|value| opaque(value?)).collect())
+                }
+                Err(_) if is_kept_out(node) => Outcome::Unchecked,
                 outcome => outcome?,
             };
             self.builder.set_source(outer);
@@ -273,7 +295,7 @@ impl Dispatcher<'_> {
             .iter()
             .zip(arguments)
             .for_each(|(&id, argument)| self.bind(id, Some(argument.clone()), false));
-        let conversion = self.graph(graph);
+        let conversion = self.graph(graph, &|_| false);
         captured
             .into_iter()
             .for_each(|(id, outer)| self.bind(id, Some(outer.value), outer.is_guess));

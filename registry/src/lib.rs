@@ -21,6 +21,6 @@ mod registry;
 
 pub use attribute::FromAttribute;
 pub use converter::{Converter, DEFAULT_PRIORITY, Opsets, Outputs};
-pub use dispatch::{Conversion, Fault, Refusal, convert};
+pub use dispatch::{Conversion, Fault, Refusal, Start, convert};
 pub use op::{Op, resolve_axes, resolve_axis};
 pub use registry::{Conflict, Registry};

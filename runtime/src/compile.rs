@@ -6,7 +6,7 @@ use std::fmt;
 use trtforge_graph::Model;
 use trtforge_layers::Network;
 use trtforge_lower::{Builder, Options, Value};
-use trtforge_registry::{Refusal, Registry, convert};
+use trtforge_registry::{Refusal, Registry, Start, convert};
 use trtforge_tensor::{Bounds, DType, Dim, Tensor};
 
 use crate::{Error, Input, Length, Profile, Result};
@@ -62,12 +62,13 @@ pub fn compile(
     let (builder, mut refused) = (Builder::new(options), Refused::default());
     let mut symbols = HashMap::new();
     let mut add_input = |input: &Input| {
-        let shape = input.lengths.iter().map(|length| dim_for(length, &mut symbols)).collect();
+        let shape = input.lengths.iter().map(|length| length.dim(&mut symbols)).collect();
         let value = builder.input(&input.name, input.dtype, shape);
         value.map_err(|reason| refused.ports.push(format!("input `{}`: {reason}", input.name))).ok()
     };
     let inputs = profile.inputs.iter().map(&mut add_input).collect();
-    let conversion = convert(model, inputs, registry, &builder)?;
+    let start = Start { inputs, lengths: symbols, is_kept_out: &|_| false };
+    let conversion = convert(model, start, registry, &builder)?;
     (refused.nodes, refused.unchecked) = (conversion.refusals, conversion.unchecked);
 
     let is_complete = refused.nodes.is_empty() && refused.ports.is_empty();
@@ -103,16 +104,19 @@ fn add_output(builder: &Builder, name: &str, value: &Value) -> trtforge_lower::R
     builder.output(name, value)
 }
 
-fn dim_for(length: &Length, symbols: &mut HashMap<String, Dim>) -> Dim {
-    let new = || {
-        Dim::symbol(
-            length.name.as_deref(),
-            Bounds::new(length.range.min as i64, length.range.max as i64),
-        )
-    };
-    match &length.name {
-        Some(name) => symbols.entry(name.clone()).or_insert_with(new).clone(),
-        None => new(),
+impl Length {
+    /// Its symbol, which `named` shares among the lengths of one name.
+    pub fn dim(&self, named: &mut HashMap<String, Dim>) -> Dim {
+        let new = || {
+            Dim::symbol(
+                self.name.as_deref(),
+                Bounds::new(self.range.min as i64, self.range.max as i64),
+            )
+        };
+        match &self.name {
+            Some(name) => named.entry(name.clone()).or_insert_with(new).clone(),
+            None => new(),
+        }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use trtforge_layers::{Layer, LayerKind, MatrixOperation, TensorId};
+use trtforge_layers::{Layer, LayerKind, MatrixOperation, Network, TensorId};
 use trtforge_tensor::{Dim, Symbol, Tensor};
 
 use crate::Compiled;
@@ -35,67 +35,72 @@ impl Compiled {
             );
         }
         let value_of = |symbol: &Symbol| optimal.get(symbol).copied().unwrap_or(1);
-        let (mut total, mut nodes, mut positions) =
-            (StaticCost::default(), Vec::new(), HashMap::new());
-        for layer in &self.network.layers {
-            let cost = self.cost_of(layer, &|dim| dim.evaluate(&value_of).max(0) as u64);
-            let position = *positions.entry(&layer.source).or_insert(nodes.len());
-            nodes.resize(nodes.len().max(position + 1), (&*layer.source, StaticCost::default()));
-            nodes[position].1 += cost;
-            total += cost;
-        }
-        (total, nodes)
+        static_costs(&self.network, &value_of)
     }
+}
 
-    fn cost_of(&self, layer: &Layer, length: &dyn Fn(&Dim) -> u64) -> StaticCost {
-        use LayerKind::*;
-        let lengths = |id: Option<&TensorId>| {
-            id.map_or(Vec::new(), |&id| self.network[id].shape.iter().map(length).collect())
-        };
-        let (input, output) =
-            (lengths(layer.inputs.iter().flatten().next()), lengths(layer.outputs.first()));
-        let product = |lists: &[&[u64]]| lists.concat().into_iter().fold(1, u64::saturating_mul);
-        let taps = |size: &[usize]| size.iter().map(|&length| length as u64).collect::<Vec<_>>();
-        let flops = match &layer.kind {
-            Convolution(own) => {
-                product(&[&output, &taps(&own.window.size), &[2 * input[1] / own.groups as u64]])
-            }
-            Deconvolution(own) => {
-                product(&[&input, &taps(&own.window.size), &[2 * output[1] / own.groups as u64]])
-            }
-            MatrixMultiply(left, _) => product(&[
-                &output,
-                &[2, input[input.len() - 1 - usize::from(*left == MatrixOperation::Transpose)]],
-            ]),
-            Attention(_) => product(&[&output, &[4, lengths(layer.inputs[1].as_ref())[2]]]),
-            Pooling(own) => product(&[&output, &taps(&own.window.size)]),
-            Cumulative { .. }
-            | Normalization { .. }
-            | Reduce { .. }
-            | SoftMax { .. }
-            | TopK { .. } => product(&[&input]),
-            Lrn { .. }
-            | RotaryEmbedding { .. }
-            | Scale { .. }
-            | Activation { .. }
-            | Dequantize { .. }
-            | ElementWise(_)
-            | GridSample { .. }
-            | ParametricRelu
-            | Quantize { .. }
-            | Resize(_)
-            | Unary(_) => product(&[&output]),
-            _ => 0,
-        };
-        let weights: Vec<&Tensor> = match &layer.kind {
-            Constant(tensor) => vec![tensor],
-            Convolution(own) | Deconvolution(own) => own.kernel.iter().chain(&own.bias).collect(),
-            Scale { scale, shift, .. } => scale.iter().chain(shift).collect(),
-            _ => Vec::new(),
-        };
-        StaticCost {
-            flops,
-            weight_bytes: weights.iter().map(|tensor| tensor.bytes().len() as u64).sum(),
+/// The total and each node's share, with these lengths.
+pub fn static_costs<'n>(
+    network: &'n Network,
+    value_of: &dyn Fn(&Symbol) -> i64,
+) -> (StaticCost, Vec<(&'n str, StaticCost)>) {
+    let (mut total, mut nodes, mut positions) = (StaticCost::default(), Vec::new(), HashMap::new());
+    for layer in &network.layers {
+        let cost = cost_of(network, layer, &|dim| dim.evaluate(value_of).max(0) as u64);
+        let position = *positions.entry(&layer.source).or_insert(nodes.len());
+        nodes.resize(nodes.len().max(position + 1), (&*layer.source, StaticCost::default()));
+        nodes[position].1 += cost;
+        total += cost;
+    }
+    (total, nodes)
+}
+
+fn cost_of(network: &Network, layer: &Layer, length: &dyn Fn(&Dim) -> u64) -> StaticCost {
+    use LayerKind::*;
+    let lengths = |id: Option<&TensorId>| {
+        id.map_or(Vec::new(), |&id| network[id].shape.iter().map(length).collect())
+    };
+    let (input, output) =
+        (lengths(layer.inputs.iter().flatten().next()), lengths(layer.outputs.first()));
+    let product = |lists: &[&[u64]]| lists.concat().into_iter().fold(1, u64::saturating_mul);
+    let taps = |size: &[usize]| size.iter().map(|&length| length as u64).collect::<Vec<_>>();
+    let flops = match &layer.kind {
+        Convolution(own) => {
+            product(&[&output, &taps(&own.window.size), &[2 * input[1] / own.groups as u64]])
         }
+        Deconvolution(own) => {
+            product(&[&input, &taps(&own.window.size), &[2 * output[1] / own.groups as u64]])
+        }
+        MatrixMultiply(left, _) => product(&[
+            &output,
+            &[2, input[input.len() - 1 - usize::from(*left == MatrixOperation::Transpose)]],
+        ]),
+        Attention(_) => product(&[&output, &[4, lengths(layer.inputs[1].as_ref())[2]]]),
+        Pooling(own) => product(&[&output, &taps(&own.window.size)]),
+        Cumulative { .. } | Normalization { .. } | Reduce { .. } | SoftMax { .. } | TopK { .. } => {
+            product(&[&input])
+        }
+        Lrn { .. }
+        | RotaryEmbedding { .. }
+        | Scale { .. }
+        | Activation { .. }
+        | Dequantize { .. }
+        | ElementWise(_)
+        | GridSample { .. }
+        | ParametricRelu
+        | Quantize { .. }
+        | Resize(_)
+        | Unary(_) => product(&[&output]),
+        _ => 0,
+    };
+    let weights: Vec<&Tensor> = match &layer.kind {
+        Constant(tensor) => vec![tensor],
+        Convolution(own) | Deconvolution(own) => own.kernel.iter().chain(&own.bias).collect(),
+        Scale { scale, shift, .. } => scale.iter().chain(shift).collect(),
+        _ => Vec::new(),
+    };
+    StaticCost {
+        flops,
+        weight_bytes: weights.iter().map(|tensor| tensor.bytes().len() as u64).sum(),
     }
 }

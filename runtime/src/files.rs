@@ -72,15 +72,16 @@ pub fn read_inputs(folder: &Path, names: &[&str]) -> Result<Vec<Tensor>> {
     Ok(found.into_iter().flatten().map(|(_, tensor)| tensor).collect())
 }
 
-/// Writes `output_N.pb` for each named tensor, in a folder that is created if need be.
-pub fn write_outputs<'t>(
+/// Writes `PREFIX_N.pb` for each named tensor, in a folder that is created if need be.
+pub fn write_tensors<'t>(
     folder: &Path,
-    outputs: impl IntoIterator<Item = (&'t str, &'t Tensor)>,
+    prefix: &str,
+    tensors: impl IntoIterator<Item = (&'t str, &'t Tensor)>,
 ) -> Result<Vec<PathBuf>> {
     fs::create_dir_all(folder).map_err(|error| write_error(folder, error))?;
     let write = |(index, (name, tensor))| {
-        let path = folder.join(format!("output_{index}.pb"));
+        let path = folder.join(format!("{prefix}_{index}.pb"));
         OutputFile::create(&path, &[])?.finish(&onnx::encode_tensor(name, tensor)).map(|()| path)
     };
-    outputs.into_iter().enumerate().map(write).collect()
+    tensors.into_iter().enumerate().map(write).collect()
 }

@@ -11,8 +11,8 @@ mod shapes;
 use std::path::PathBuf;
 
 pub use compile::{Compiled, Output, Refused, compile};
-pub use costs::StaticCost;
-pub use files::{read_inputs, write_outputs};
+pub use costs::{StaticCost, static_costs};
+pub use files::{read_inputs, write_tensors};
 pub use output::OutputFile;
 pub use profile::{Input, Length, Profile, Unbounded};
 pub use sample::sample_tensor;

@@ -84,11 +84,14 @@ fn settle(named: &mut NamedRanges, name: &str, range: Range<usize>, option: &str
     Ok(())
 }
 
-fn check_range(range: Range<usize>, option: &str) -> Result<()> {
-    if !(range.min <= range.opt && range.opt <= range.max && range.max <= LONGEST) {
-        misfit!("{option} has the range {range}, and needs MIN <= OPT <= MAX <= {LONGEST}");
+impl Range<usize> {
+    /// `option` is what gave the range.
+    pub fn check(self, option: &str) -> Result<()> {
+        if !(self.min <= self.opt && self.opt <= self.max && self.max <= LONGEST) {
+            misfit!("{option} has the range {self}, and needs MIN <= OPT <= MAX <= {LONGEST}");
+        }
+        Ok(())
     }
-    Ok(())
 }
 
 impl<'m> Draft<'m> {
@@ -141,7 +144,7 @@ impl<'m> Draft<'m> {
         }
         for (axis, dim) in self.declared.iter().enumerate() {
             let range = given.map(|shape| shape.0[axis]);
-            check_range(range, &option)?;
+            range.check(&option)?;
             if *self.ranges[axis].get_or_insert(range) != range {
                 misfit!(
                     "{option} does not fit the model's {declared}, where axis {axis} is fixed at {dim}"
@@ -320,7 +323,7 @@ fn named_by_dims(infos: &[&ValueInfo], options: &ShapeOptions) -> Result<NamedRa
             );
         }
         let option = format!("--dim {}={}", dim.name, dim.value);
-        check_range(dim.value, &option)?;
+        dim.value.check(&option)?;
         settle(&mut named, &dim.name, dim.value, &option)?;
     }
     Ok(named)

@@ -1,6 +1,7 @@
 //! `trtforge doctor`. What is missing is a finding, not a failure.
 
 use anyhow::Result;
+use trtforge_fallback::onnx_runtime::Library;
 
 use super::terminal::say;
 use super::{Environment, Status};
@@ -8,10 +9,14 @@ use super::{Environment, Status};
 pub fn run(environment: &Environment) -> Result<Status> {
     say(format_args!("trtforge {}", env!("CARGO_PKG_VERSION")))?;
     let (builder, gpus) = (tensorrt(environment), gpus());
-    for (subject, finding) in [("TensorRT", &builder), ("GPU", &gpus), ("CUPTI", &cupti())] {
+    let runtime =
+        Library::load().map(|library| format!("at {}", library.path.display())).map_err(Into::into);
+    for (subject, finding) in
+        [("TensorRT", &builder), ("GPU", &gpus), ("CUPTI", &cupti()), ("ONNX Runtime", &runtime)]
+    {
         match finding {
-            Ok(found) => say(format_args!("{subject:9} found    {found}"))?,
-            Err(problem) => say(format_args!("{subject:9} missing  {problem:#}"))?,
+            Ok(found) => say(format_args!("{subject:12} found    {found}"))?,
+            Err(problem) => say(format_args!("{subject:12} missing  {problem:#}"))?,
         }
     }
     let ready = match (builder.is_ok(), gpus.is_ok()) {
@@ -19,7 +24,8 @@ pub fn run(environment: &Environment) -> Result<Status> {
         (true, false) => "every command, but nothing runs on a GPU",
         (false, _) => "`check`, `ops` and `run --device cpu`",
     };
-    say(format_args!("Ready: {ready}."))?;
+    let limit = if runtime.is_ok() { "" } else { " `verify` and `--fallback` need ONNX Runtime." };
+    say(format_args!("Ready: {ready}.{limit}"))?;
     Ok(Status::Done)
 }
 

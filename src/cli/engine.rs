@@ -1,15 +1,19 @@
 //! From a model file to an engine's plan, with the time that each half takes.
 
 use std::io::Write;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use trtforge_tensorrt::{BuildOptions, Session, Target, Version};
+use bytes::Bytes;
+use trtforge_fallback::{Plan, Request, Segment, bisect, named_in};
+use trtforge_layers::Network;
+use trtforge_tensorrt::{BuildOptions, Error, Session, Target};
 
-use super::Environment;
 use super::model::{self, Precision};
 use super::progress::Bars;
-use crate::{Compiled, Unbounded};
+use super::{Environment, split};
+use crate::{Compiled, Model, Profile, Unbounded};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Purpose {
@@ -19,10 +23,19 @@ pub enum Purpose {
     Running,
 }
 
+#[derive(Default)]
 pub struct Times {
     /// Reading and converting the model, and handing every layer to TensorRT.
     pub convert: Duration,
     pub build: Duration,
+}
+
+/// TensorRT's builder failed on these nodes.
+#[derive(Debug, thiserror::Error)]
+#[error("TensorRT's builder fails at node `{}`: {reason}", .nodes.join("`, `"))]
+struct Rejected {
+    nodes: Vec<Arc<str>>,
+    reason: String,
 }
 
 /// A converted model that TensorRT has not seen yet.
@@ -42,7 +55,9 @@ impl<'e> Job<'e> {
         environment: &'e Environment,
     ) -> Result<Self> {
         let start = Instant::now();
-        let compiled = args.compile(&args.read(environment)?, Unbounded::Refuse, environment)?;
+        let model = args.read(environment)?;
+        let compiled =
+            args.compile(&model, args.profile(&model, Unbounded::Refuse)?, environment)?;
         let converting = start.elapsed();
         Ok(Self { converting, ..Self::of(compiled, args, purpose, environment)? })
     }
@@ -77,19 +92,92 @@ impl<'e> Job<'e> {
         })
     }
 
-    pub fn version(&self) -> Version {
-        self.session.version()
-    }
-
     pub fn build(self, plan: &mut (dyn Write + Send)) -> Result<(Compiled, Times)> {
         let start = Instant::now();
         let definition =
             self.environment.measure("convert", || self.session.define(&self.compiled.network))?;
         let convert = self.converting + start.elapsed();
         let (bars, start) = (Bars::until_interrupted()?, Instant::now());
-        self.environment.measure("build", || definition.build(&self.options, &bars, plan))?;
+        let built =
+            self.environment.measure("build", || definition.build(&self.options, &bars, plan));
         let times = Times { convert, build: start.elapsed() };
         drop(definition);
-        Ok((self.compiled, times))
+        if let Err(Error::Build(reason)) = &built {
+            let nodes = culprits(&self.compiled.network, reason, &self.options, &bars)?;
+            ensure!(
+                nodes.is_empty(),
+                Rejected { nodes, reason: reason.split_whitespace().collect::<Vec<_>>().join(" ") }
+            );
+        }
+        Ok(built.map(|()| (self.compiled, times))?)
+    }
+}
+
+/// The nodes that TensorRT's message names or, failing that, the one that bisection finds.
+fn culprits(
+    network: &Network,
+    message: &str,
+    options: &BuildOptions,
+    bars: &Bars,
+) -> Result<Vec<Arc<str>>> {
+    let named = named_in(message, network);
+    if !named.is_empty() {
+        return Ok(named);
+    }
+    let builds = |part: &Network| {
+        let session = Session::new(Arc::new(|_, _: &str| {}))?;
+        match session
+            .define(part)
+            .and_then(|definition| definition.build(options, bars, &mut std::io::sink()))
+        {
+            Err(Error::Cancelled) => Err(Error::Cancelled),
+            built => Ok(built.is_ok()),
+        }
+    };
+    Ok(bisect(network, builds)?.into_iter().collect())
+}
+
+/// A split model with an engine for each segment.
+pub struct Built {
+    pub plan: Plan,
+    pub engines: Vec<Bytes>,
+    pub times: Times,
+}
+
+impl Built {
+    /// Nodes that the builder fails on leave TensorRT, and the model is split again.
+    pub fn new(
+        model: &Model,
+        profile: &Profile,
+        mut request: Request,
+        args: &model::Args,
+        purpose: Purpose,
+        environment: &Environment,
+    ) -> Result<Self> {
+        let mut times = Times::default();
+        loop {
+            let start = Instant::now();
+            let plan = split::plan(model, profile.clone(), &request, environment)?;
+            times.convert += start.elapsed();
+            let build = |segment: &Segment| -> Result<Bytes> {
+                let mut engine = Vec::new();
+                let (_, own) = Job::of(segment.compiled.clone(), args, purpose, environment)?
+                    .build(&mut engine)?;
+                (times.convert, times.build) =
+                    (times.convert + own.convert, times.build + own.build);
+                Ok(engine.into())
+            };
+            let rejected: Rejected = match plan.segments.iter().map(build).collect() {
+                Ok(engines) => return Ok(Self { plan, engines, times }),
+                Err(error) => error.downcast()?,
+            };
+            let is_new =
+                |node: &Arc<str>| request.rejected.iter().all(|(known, _)| **known != **node);
+            ensure!(rejected.nodes.iter().any(is_new), rejected);
+            let reason = format!("TensorRT's builder fails on it: {}", rejected.reason);
+            request
+                .rejected
+                .extend(rejected.nodes.iter().map(|node| (node.to_string(), reason.clone())));
+        }
     }
 }

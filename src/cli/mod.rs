@@ -12,11 +12,14 @@ mod gpu;
 mod logging;
 mod model;
 mod ops;
+mod program;
 #[cfg(feature = "tensorrt")]
 mod progress;
 mod run;
+mod split;
 mod terminal;
 mod units;
+mod verify;
 
 use std::process::ExitCode;
 
@@ -40,12 +43,14 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Convert a model without building it, and list every node that does not convert
+    /// Convert a model without building it, and show what would run where, and why
     Check(check::Args),
     /// Build a TensorRT engine
     Build(build::Args),
     /// Run a model or an engine on tensors from files
     Run(run::Args),
+    /// Compare a converted model's results with ONNX Runtime's
+    Verify(verify::Args),
     /// Time the conversion and the build and, with a GPU, the engine
     Bench(bench::Args),
     /// List the operators that have a converter
@@ -59,7 +64,6 @@ enum Status {
     Done = 0,
     Failed = 1,
     Refused = 3,
-    #[cfg(feature = "tensorrt")]
     Differs = 4,
     /// As a shell reports a death by SIGINT.
     #[cfg(feature = "tensorrt")]
@@ -70,7 +74,11 @@ enum Status {
 pub fn main() -> ExitCode {
     let status = dispatch(Cli::parse()).unwrap_or_else(|error| {
         terminal::note(format_args!("error: {error:#}"));
-        status_of(&error)
+        let status = status_of(&error);
+        if matches!(status, Status::Refused) {
+            terminal::note("With --fallback, what does not convert runs on ONNX Runtime.");
+        }
+        status
     });
     ExitCode::from(status as u8)
 }
@@ -81,6 +89,7 @@ fn dispatch(cli: Cli) -> Result<Status> {
         Command::Check(args) => check::run(args, &environment),
         Command::Build(args) => build::run(args, &environment),
         Command::Run(args) => run::run(args, &environment),
+        Command::Verify(args) => verify::run(args, &environment),
         Command::Bench(args) => bench::run(args, &environment),
         Command::Ops(args) => ops::run(args),
         Command::Doctor => doctor::run(&environment),

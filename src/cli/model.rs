@@ -3,6 +3,8 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use trtforge_fallback::{KeepOut, Request};
+use trtforge_graph::DeclaredDim;
 use trtforge_runtime::{Named, Range, Shape};
 #[cfg(feature = "tensorrt")]
 use {
@@ -24,7 +26,7 @@ pub enum Precision {
 #[derive(clap::Args)]
 #[group(skip)]
 pub struct Args {
-    /// An ONNX file or, for `run` and `bench` on a GPU, an engine
+    /// An ONNX file or, for `run` and `bench` on a GPU, an engine or a model with engines
     #[arg(value_name = "MODEL")]
     pub path: PathBuf,
     /// An input's shape (1x3x224x224) or its range (1x8:4x64:16x512); repeat for each input
@@ -39,6 +41,24 @@ pub struct Args {
     /// Compute float64 tensors in float32, since TensorRT has no float64
     #[arg(long)]
     narrow_float64: bool,
+    /// Run the nodes that do not convert on ONNX Runtime
+    #[arg(long, help_heading = "Fallback")]
+    pub fallback: bool,
+    /// Keep this node out of TensorRT; repeat for each
+    #[arg(long, value_name = "NAME", requires = "fallback", help_heading = "Fallback")]
+    keep_out_node: Vec<String>,
+    /// Keep these operators, or families of them, out of TensorRT
+    #[arg(
+        long,
+        value_name = "OPERATOR|FAMILY",
+        value_delimiter = ',',
+        requires = "fallback",
+        help_heading = "Fallback"
+    )]
+    keep_out_op: Vec<String>,
+    /// Keep smaller segments out of TensorRT [default: judge each segment by its cost]
+    #[arg(long, value_name = "NODES", requires = "fallback", help_heading = "Fallback")]
+    min_segment_size: Option<usize>,
     /// The GPUs that TensorRT-RTX builds for [default: its own choice for `build`, or else `current`]
     #[cfg(feature = "tensorrt")]
     #[arg(long = "target", value_name = "GPU", value_delimiter = ',', value_parser = targets())]
@@ -60,17 +80,50 @@ impl Args {
         Ok(model)
     }
 
+    /// Whether a `--dim` is for the inputs. With `--fallback`, it may bound a length inside the model.
+    fn is_for_inputs(&self, model: &Model, name: &str) -> bool {
+        let shapes =
+            model.graph.inputs.iter().filter_map(|&id| model[id].declared.as_ref()?.shape.as_ref());
+        !self.fallback
+            || shapes.flatten().any(|dim| matches!(dim, DeclaredDim::Named(own) if own == name))
+    }
+
+    pub fn profile(&self, model: &Model, unbounded: Unbounded) -> Result<Profile> {
+        let dims =
+            self.dims.iter().filter(|dim| self.is_for_inputs(model, &dim.name)).cloned().collect();
+        Ok(Profile::resolve(model, &ShapeOptions { shapes: self.shapes.clone(), dims }, unbounded)?)
+    }
+
+    fn options(&self) -> Options {
+        Options { narrow_float64: self.narrow_float64 }
+    }
+
     pub fn compile(
         &self,
         model: &Model,
-        unbounded: Unbounded,
+        profile: Profile,
         environment: &Environment,
     ) -> Result<Compiled> {
-        let shapes = ShapeOptions { shapes: self.shapes.clone(), dims: self.dims.clone() };
-        let profile = Profile::resolve(model, &shapes, unbounded)?;
-        let (options, converters) =
-            (Options { narrow_float64: self.narrow_float64 }, crate::converters()?);
+        let converters = crate::converters()?;
         Ok(environment
-            .measure("convert", || crate::compile(model, profile, options, converters))?)
+            .measure("convert", || crate::compile(model, profile, self.options(), converters))?)
+    }
+
+    pub fn request(&self, model: &Model) -> Result<Request<'static>> {
+        Ok(Request {
+            options: self.options(),
+            keep_out: KeepOut {
+                names: self.keep_out_node.clone(),
+                kinds: self.keep_out_op.clone(),
+            },
+            lengths: self
+                .dims
+                .iter()
+                .filter(|dim| !self.is_for_inputs(model, &dim.name))
+                .cloned()
+                .collect(),
+            min_segment_size: self.min_segment_size,
+            ..Request::new(crate::converters()?)
+        })
     }
 }

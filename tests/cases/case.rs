@@ -27,8 +27,15 @@ pub struct DataSet {
 pub struct Case {
     pub model: Model,
     pub data_sets: Vec<DataSet>,
-    /// For float32 outputs; see [`compare`].
-    pub tolerance: f64,
+    pub tolerance: Tolerance,
+}
+
+/// See [`compare`].
+#[derive(Clone, Copy)]
+pub struct Tolerance {
+    pub float32: f64,
+    /// A tensor's largest value counts as at least this.
+    pub least_size: f64,
 }
 
 fn numbered(folder: &Path, prefix: &str, suffix: &str) -> impl Iterator<Item = std::path::PathBuf> {
@@ -38,7 +45,7 @@ fn numbered(folder: &Path, prefix: &str, suffix: &str) -> impl Iterator<Item = s
 }
 
 impl Case {
-    pub fn read(folder: &Path, tolerance: f64) -> Result<Self> {
+    pub fn read(folder: &Path, tolerance: Tolerance) -> Result<Self> {
         let tensors = |data: &Path, kind| {
             numbered(data, kind, ".pb").map(|path| Ok(read_tensor(&path)?.1)).collect::<Result<_>>()
         };
@@ -121,13 +128,13 @@ impl Case {
 
 /// Integers must be equal. Floats may differ by a share of the tensor's largest finite value,
 /// since sums that cancel keep the rounding errors of their terms.
-pub fn compare(actual: &Tensor, expected: &Tensor, float32_tolerance: f64) -> Result<()> {
+pub fn compare(actual: &Tensor, expected: &Tensor, limits: Tolerance) -> Result<()> {
     ensure!(
         (actual.dtype(), actual.shape()) == (expected.dtype(), expected.shape()),
         "{actual:?}, expected {expected:?}"
     );
     let tolerance = match expected.dtype() {
-        DType::Float32 | DType::Float64 => float32_tolerance,
+        DType::Float32 | DType::Float64 => limits.float32,
         DType::Float16 => 4e-3,
         DType::BFloat16 => 2e-2,
         _ => 0.0,
@@ -137,7 +144,7 @@ pub fn compare(actual: &Tensor, expected: &Tensor, float32_tolerance: f64) -> Re
         let largest = want
             .iter()
             .filter(|value| value.is_finite())
-            .fold(0.1, |largest: f64, value| largest.max(value.abs()));
+            .fold(limits.least_size, |largest: f64, value| largest.max(value.abs()));
         let is_close = |(a, b): (&f64, &f64)| {
             a == b || (a.is_nan() && b.is_nan()) || (a - b).abs() <= tolerance * largest
         };

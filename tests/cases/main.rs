@@ -20,14 +20,15 @@ use libtest_mimic::{Arguments, Trial};
 use trtforge::Compiled;
 use trtforge::runtime::Range;
 
-use case::Case;
+use case::{Case, Tolerance};
 
 /// ONNX's operator tests that do not convert. A name may leave this list, and none may join it.
 const REFUSALS: &str = include_str!("refusals.txt");
 
 /// ONNX's own. Some of its expected values are written with four digits.
-const ONNX_TOLERANCE: f64 = 1e-3;
-const RANDOM_TOLERANCE: f64 = 2e-5;
+const ONNX_TOLERANCE: Tolerance = Tolerance { float32: 1e-3, least_size: 0.0 };
+/// Random terms can cancel to almost nothing.
+const RANDOM_TOLERANCE: Tolerance = Tolerance { float32: 2e-5, least_size: 0.1 };
 
 fn main() {
     let trials = match std::env::var_os("TRTFORGE_TEST_CASES").map(PathBuf::from) {

@@ -79,12 +79,7 @@ fn check_lists_every_node_that_does_not_convert() {
     );
     assert_eq!(finished.json()["unchecked"], json!(["d"]));
 
-    assert!(
-        folder
-            .run("check model.onnx")
-            .stdout
-            .contains("node `y` (com.example::Last): no converter is registered")
-    );
+    assert!(folder.run("check model.onnx").stdout.contains("com.example::Last: `y`"));
     folder.input("x", &floats(&[0.0, 0.0]));
     assert_eq!(folder.run(RUN).status, Some(3));
 }

@@ -6,10 +6,13 @@ mod bench;
 #[cfg(feature = "tensorrt")]
 mod build;
 mod commands;
+mod fallback;
 mod folding;
 mod reader;
 mod registry;
+mod segments;
 mod support;
 #[cfg(feature = "tensorrt")]
 mod tensorrt;
 mod types;
+mod verify;

@@ -29,7 +29,7 @@ pub fn node(line: &str) -> proto::Node {
 pub fn int_attribute(name: &str, i: i64) -> proto::Attribute {
     proto::Attribute {
         name: name.into(),
-        i,
+        i: Some(i),
         r#type: AttributeType::Int as i32,
         ..Default::default()
     }
@@ -38,7 +38,7 @@ pub fn int_attribute(name: &str, i: i64) -> proto::Attribute {
 pub fn float_attribute(name: &str, f: f32) -> proto::Attribute {
     proto::Attribute {
         name: name.into(),
-        f,
+        f: Some(f),
         r#type: AttributeType::Float as i32,
         ..Default::default()
     }
@@ -91,6 +91,7 @@ impl Onnx {
             graph: Some(self.graph.clone()),
             opset_import,
             functions: self.functions.clone(),
+            ..Default::default()
         }
         .encode_to_vec()
     }

@@ -22,7 +22,11 @@ pub(super) fn along_rows(
 pub(crate) fn log_softmax(b: &Builder, x: &Value, axis: usize) -> Result<Value> {
     in_float32(b, x, |x| {
         let shifted = b.sub(x, b.reduce(ReduceOperation::Max, x, &[axis], true)?)?;
-        b.sub(&shifted, b.log(&b.sum(&b.exp(&shifted)?, &[axis])?)?)
+        // The largest term is 1. Added to the others, it would round away a confident class's loss.
+        let is_largest = b.equal(&shifted, 0)?;
+        let ties = b.sub(b.sum(&b.cast(&is_largest, DType::Float32)?, &[axis])?, 1)?;
+        let others = b.sum(&b.select(&is_largest, 0, b.exp(&shifted)?)?, &[axis])?;
+        b.sub(&shifted, super::unary::log_one_plus(b, &b.add(others, ties)?)?)
     })
 }
 

@@ -55,9 +55,7 @@ fn hardmax(b: &Builder, x: &Value, axis: usize) -> Result<Value> {
 }
 
 fn data_dependent<T>() -> Result<T> {
-    decline!(
-        "its result's shape depends on its input's values, and an engine's shapes cannot; cut the model before this node"
-    )
+    decline!("its result's shape depends on its input's values, and an engine's shapes cannot")
 }
 
 /// The flat positions of a constant's elements that are not zero.

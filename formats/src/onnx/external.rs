@@ -57,7 +57,7 @@ impl ExternalData {
         self.files.into_keys()
     }
 
-    fn file(&mut self, location: &Path) -> Parsed<&Bytes> {
+    pub fn file(&mut self, location: &Path) -> Parsed<&Bytes> {
         let path = self.folder.join(location);
         if !self.files.contains_key(&path) {
             let descends = location

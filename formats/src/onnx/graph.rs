@@ -1,7 +1,9 @@
 //! From ONNX's graph, where values are names in nested scopes, to ours, where they are ids.
 
 use rustc_hash::FxHashMap;
-use trtforge_graph::{Attribute, DeclaredDim, DeclaredType, Graph, Model, Node, OpKind, ValueId};
+use trtforge_graph::{
+    Attribute, DeclaredDim, DeclaredType, Graph, Header, Model, Node, OpKind, ValueId,
+};
 
 use super::external::ExternalData;
 use super::proto::{self, AttributeType};
@@ -25,6 +27,17 @@ pub(super) fn import(proto: &proto::Model, external: &mut ExternalData) -> Parse
     let body = Body { opsets: &[], prefix: "", arguments: &[], nesting: 0 };
     let graph = proto.graph.as_ref().ok_or("the model has no graph")?;
     importer.model.graph = importer.graph(graph, None, body)?;
+    let version =
+        |set: &proto::OperatorSet| Some((domain(&set.domain).into(), set.version.try_into().ok()?));
+    importer.model.header = Header {
+        ir_version: proto.ir_version,
+        opsets: proto.opset_import.iter().filter_map(version).collect(),
+        metadata: proto
+            .metadata_props
+            .iter()
+            .map(|entry| (entry.key.clone(), entry.value.clone()))
+            .collect(),
+    };
     Ok(importer.model)
 }
 
@@ -149,7 +162,15 @@ impl<'p> Importer<'p> {
         let (inputs, outputs) = (values(&proto.input)?, values(&proto.output)?);
         let attributes = self.attributes(&proto.attribute, scope, body)?;
         let domain = domain(&proto.domain);
-        let mut node = Node { name, kind: OpKind::ROOT, opset: 0, inputs, outputs, attributes };
+        let mut node = Node {
+            name,
+            kind: OpKind::ROOT,
+            opset: 0,
+            inputs,
+            outputs,
+            unread_outputs: Vec::new(),
+            attributes,
+        };
         if let Some(&function) = self.functions.get(&(domain, &*proto.op_type, &*proto.overload)) {
             return self.inline(function, node, body, nodes);
         }
@@ -229,14 +250,13 @@ impl<'p> Importer<'p> {
             let input = scope.find(name).flatten();
             let input = input
                 .ok_or_else(|| format!("function `{}` does not compute `{name}`", function.name))?;
-            nodes.push(Node {
-                name: [&*prefix, name].concat(),
-                kind: OpKind::named("Identity"),
-                opset: LATEST_OPSET,
-                inputs: vec![Some(input)],
-                outputs: vec![Some(output)],
-                attributes: Vec::new(),
-            });
+            nodes.push(Node::new(
+                &[&*prefix, name].concat(),
+                "Identity",
+                LATEST_OPSET,
+                &[input],
+                &[output],
+            ));
         }
         Ok(())
     }
@@ -269,11 +289,14 @@ impl<'p> Importer<'p> {
         let text = |bytes: &bytes::Bytes| String::from_utf8_lossy(bytes).into_owned();
         let missing = || format!("attribute `{}` has no value", proto.name);
         Ok(match proto.r#type() {
-            AttributeType::Int => Attribute::Int(proto.i),
+            AttributeType::Int => Attribute::Int(proto.i()),
             AttributeType::Ints => Attribute::Ints(proto.ints.clone()),
-            AttributeType::Float => Attribute::Float(proto.f),
+            AttributeType::Float => Attribute::Float(proto.f()),
             AttributeType::Floats => Attribute::Floats(proto.floats.clone()),
-            AttributeType::String => Attribute::String(text(&proto.s)),
+            AttributeType::String => str::from_utf8(proto.s()).map_or_else(
+                |_| Attribute::Bytes(proto.s.clone().unwrap_or_default()),
+                |text| Attribute::String(text.into()),
+            ),
             AttributeType::Strings => Attribute::Strings(proto.strings.iter().map(text).collect()),
             AttributeType::Tensor => Attribute::Tensor(tensor::import(
                 proto.t.as_ref().ok_or_else(missing)?,

@@ -1,5 +1,6 @@
 //! ONNX models and `TensorProto` files.
 
+mod export;
 mod external;
 mod graph;
 pub mod proto;
@@ -11,6 +12,7 @@ use prost::Message;
 use trtforge_graph::Model;
 use trtforge_tensor::Tensor;
 
+pub use export::{Exported, LARGEST_FILE, export};
 pub use tensor::{dtype_from_code, dtype_to_code, tensor_to_proto};
 
 use crate::{Parsed, ReadError, in_file, mapped};
@@ -68,4 +70,12 @@ pub fn read_tensor(path: &Path) -> Result<(String, Tensor), ReadError> {
 /// The contents of a `TensorProto` file.
 pub fn encode_tensor(name: &str, tensor: &Tensor) -> Vec<u8> {
     tensor_to_proto(name, tensor).encode_to_vec()
+}
+
+/// Maps a file that a model names, which must lie in or below the model's folder.
+pub fn read_beside(model: &Path, location: &str) -> Result<bytes::Bytes, ReadError> {
+    in_file(model, || {
+        let file = ExternalData::beside(model)?.file(Path::new(location)).cloned();
+        file.map_err(|problem| format!("its file `{location}`: {problem}"))
+    })
 }

@@ -8,12 +8,14 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 use trtforge_cuda::{CudaContext, Driver};
 use trtforge_profiler::Summary;
-use trtforge_runtime::{read_inputs, sample_tensor};
+use trtforge_runtime::{Input, read_inputs, sample_tensor};
 use trtforge_tensorrt::{ContextOptions, Engine, EnginePort, LayerTime, Runner};
 
 use super::results::{LayerRow, Results};
 use crate::Tensor;
+use crate::cli::program::Program;
 use crate::cli::{Environment, gpu, model};
+use trtforge_fallback::Executor;
 
 /// Timing layers makes each call slow, and a trace large.
 const LAYER_ITERATIONS: usize = 10;
@@ -77,6 +79,50 @@ impl<'a> Gpu<'a> {
         Ok(engine.inputs().iter().zip(0..).filter_map(generate).collect())
     }
 
+    /// Segments exchange their tensors through the host, so there is one time, with transfers.
+    pub fn time_split(
+        &self,
+        program: &Program,
+        environment: &Environment,
+        results: &mut Results,
+    ) -> Result<()> {
+        let load = |plan: &bytes::Bytes| {
+            Engine::load(plan, self.context.clone(), environment.logger.clone())
+        };
+        let engines = program.engines.iter().map(load).collect::<Result<Vec<_>, _>>()?;
+        let options =
+            ContextOptions { cuda_graph: self.args.cuda_graph, ..ContextOptions::default() };
+        let mut runners = engines
+            .iter()
+            .map(|engine| engine.context(&options).map(Runner::new))
+            .collect::<Result<Vec<_>, _>>()?;
+        let generate =
+            |(input, seed): (&Input, u64)| sample_tensor(input.dtype, &input.range().opt.0, seed);
+        let inputs = match &self.args.inputs {
+            Some(folder) => read_inputs(folder, &program.outer.names(&program.outer.graph.inputs))?,
+            None => program.profile.inputs.iter().zip(0..).map(generate).collect(),
+        };
+        let mut executor = Executor::new(&program.outer);
+        let mut time_one = || -> Result<Duration> {
+            let start = Instant::now();
+            executor.run(&inputs, |number, inputs| {
+                program.through_engine(number, &engines[number], inputs, |inputs| {
+                    Ok(runners[number].run(inputs)?)
+                })
+            })?;
+            Ok(start.elapsed())
+        };
+        time_one()?;
+        let start = Instant::now();
+        while start.elapsed() < Duration::from_millis(self.args.warm_up) {
+            time_one()?;
+        }
+        let times =
+            (0..self.args.iterations.get()).map(|_| time_one()).collect::<Result<Vec<_>>>()?;
+        results.add_timing("latency_with_transfers", &times);
+        self.describe(&inputs, results)
+    }
+
     pub fn time(
         &self,
         plan: &[u8],
@@ -125,6 +171,11 @@ impl<'a> Gpu<'a> {
             .map(|_| runner.compute().map(|()| runner.context().layer_times().to_vec()));
         results.layers = layer_rows(&passes.collect::<Result<Vec<_>, _>>()?);
 
+        self.describe(&inputs, results)?;
+        self.args.gpu.save_cache(&engine, environment)
+    }
+
+    fn describe(&self, inputs: &[Tensor], results: &mut Results) -> Result<()> {
         let driver = Driver::load()?;
         results.setup.extend(driver.gpus()?.first().map(|gpu| ("gpu".into(), gpu.to_string())));
         results.setup.insert("cuda".into(), driver.cuda_version());
@@ -133,7 +184,7 @@ impl<'a> Gpu<'a> {
             "inputs".into(),
             format!("{:?}", inputs.iter().map(Tensor::shape).collect::<Vec<_>>()),
         );
-        self.args.gpu.save_cache(&engine, environment)
+        Ok(())
     }
 }
 

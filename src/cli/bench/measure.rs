@@ -1,14 +1,17 @@
 //! The course of a benchmark.
 
 use anyhow::{Context, Result};
+use bytes::Bytes;
 use clap::ValueEnum;
 use trtforge_tensorrt::Library;
 
 use super::Args;
 use super::results::Results;
-use crate::cli::engine::{Job, Purpose};
+use crate::cli::engine::{Built, Job, Purpose, Times};
+use crate::cli::program::Program;
 use crate::cli::terminal::{note, say};
 use crate::cli::{Environment, Status};
+use crate::{Profile, Unbounded};
 
 pub fn run(args: &Args, environment: &Environment) -> Result<Status> {
     environment.protect(args.baseline.iter().chain([&args.model.path]).cloned());
@@ -20,21 +23,28 @@ pub fn run(args: &Args, environment: &Environment) -> Result<Status> {
     let gpu = super::latency::Gpu::open(&args.latency);
     #[cfg(not(gpu))]
     let gpu: Result<std::convert::Infallible> = Err(crate::cli::no_gpu());
-    let (plan, gpu) = match trtforge_formats::read_plan(&args.model.path)? {
-        Some(saved) => {
-            (Vec::from(saved), Ok(gpu.context("a saved engine can only be timed on a GPU")?))
-        }
+    let purpose = match gpu {
         #[cfg(gpu)]
-        None if gpu.is_ok() => {
-            (time_builds(args, Purpose::Running, environment, &mut results)?, gpu)
-        }
-        None => (time_builds(args, Purpose::Shipping, environment, &mut results)?, gpu),
+        Ok(_) => Purpose::Running,
+        Err(_) => Purpose::Shipping,
     };
-    results.engine_bytes = plan.len() as u64;
+    let (subject, is_saved) = match saved(args, environment)? {
+        Some(subject) => (subject, true),
+        None => (time_builds(args, purpose, environment, &mut results)?, false),
+    };
+    let gpu =
+        if is_saved { Ok(gpu.context("a saved engine can only be timed on a GPU")?) } else { gpu };
+    results.engine_bytes = match &subject {
+        Subject::Engine(plan) => plan.len() as u64,
+        Subject::Split(program) => program.engines.iter().map(|engine| engine.len() as u64).sum(),
+    };
     results.setup.insert("tensorrt".into(), Library::load()?.version.to_string());
     match gpu {
         #[cfg(gpu)]
-        Ok(gpu) => gpu.time(&plan, &args.model, environment, &mut results)?,
+        Ok(gpu) => match &subject {
+            Subject::Engine(plan) => gpu.time(plan, &args.model, environment, &mut results)?,
+            Subject::Split(program) => gpu.time_split(program, environment, &mut results)?,
+        },
         Err(reason) => note(format_args!("note: latency is not measured: {reason}")),
     }
     for (stage, mut costs) in environment.take_costs() {
@@ -66,21 +76,62 @@ pub fn run(args: &Args, environment: &Environment) -> Result<Status> {
     })
 }
 
-/// Gives the last plan.
+enum Subject {
+    Engine(Bytes),
+    Split(Box<Program>),
+}
+
+fn saved(args: &Args, environment: &Environment) -> Result<Option<Subject>> {
+    if let Some(plan) = trtforge_formats::read_plan(&args.model.path)? {
+        return Ok(Some(Subject::Engine(plan)));
+    }
+    environment.protect([args.model.path.clone()]);
+    let model = crate::read_model(&args.model.path)?;
+    if !trtforge_fallback::is_saved(&model) {
+        return Ok(None);
+    }
+    let profile = args.model.profile(&model, Unbounded::Refuse)?;
+    Ok(Some(Subject::Split(Program::saved(model, profile, &args.model.path)?.into())))
+}
+
+fn build_once(
+    args: &Args,
+    purpose: Purpose,
+    environment: &Environment,
+) -> Result<(Subject, Profile, Times)> {
+    if !args.model.fallback {
+        let mut plan = Vec::new();
+        let (compiled, times) = Job::start(&args.model, purpose, environment)?.build(&mut plan)?;
+        return Ok((Subject::Engine(plan.into()), compiled.profile, times));
+    }
+    let model = args.model.read(environment)?;
+    let profile = args.model.profile(&model, Unbounded::Refuse)?;
+    let Built { plan, engines, times } = Built::new(
+        &model,
+        &profile,
+        args.model.request(&model)?,
+        &args.model,
+        purpose,
+        environment,
+    )?;
+    Ok((Subject::Split(Program::split(plan, engines).into()), profile, times))
+}
+
+/// Gives what was built last.
 fn time_builds(
     args: &Args,
     purpose: Purpose,
     environment: &Environment,
     results: &mut Results,
-) -> Result<Vec<u8>> {
-    let (mut plan, mut converts, mut builds) = (Vec::new(), Vec::new(), Vec::new());
+) -> Result<Subject> {
+    let (mut last, mut converts, mut builds) = (None, Vec::new(), Vec::new());
     for _ in 0..args.rounds.get() {
-        plan.clear();
-        let (compiled, times) = Job::start(&args.model, purpose, environment)?.build(&mut plan)?;
+        drop(last.take());
+        let (subject, profile, times) = build_once(args, purpose, environment)?;
+        last = Some(subject);
         converts.push(times.convert);
         builds.push(times.build);
-        let shapes: Vec<String> = compiled
-            .profile
+        let shapes: Vec<String> = profile
             .inputs
             .iter()
             .map(|input| format!("{}={}", input.name, input.range()))
@@ -95,5 +146,8 @@ fn time_builds(
     );
     results.add_timing("convert", &converts);
     results.add_timing("build", &builds);
-    Ok(plan)
+    if let Some(Subject::Split(program)) = &last {
+        program.explain();
+    }
+    Ok(last.expect("there is at least one round"))
 }

@@ -29,6 +29,10 @@ impl Symbol {
     pub fn name(&self) -> Option<&str> {
         self.name.as_deref()
     }
+
+    pub fn bounds(&self) -> Bounds {
+        self.bounds
+    }
 }
 
 /// A factor that polynomial arithmetic cannot take apart.

@@ -13,9 +13,10 @@ use trtforge::cuda::cudarc::driver::result::{memcpy_dtoh_async, memcpy_htod_asyn
 use trtforge::formats::onnx::read_tensor;
 use trtforge::tensorrt::{BuildOptions, ContextOptions, Runner};
 
+use super::GPU_TOLERANCE;
 use super::{compiled, gpu, load, plan, runner};
 use crate::case::{Case, compare};
-use crate::{ONNX_TOLERANCE, session, trial};
+use crate::{session, trial};
 
 type Check = fn(&Case, &[u8]) -> Result<()>;
 
@@ -32,7 +33,7 @@ pub fn trials(root: &Path) -> Vec<Trial> {
     let of_check = |(name, check): (&str, Check)| {
         let folder = root.join("race/transformer");
         trial(format!("gpu::execution::{name}"), move || {
-            let case = Case::read(&folder, ONNX_TOLERANCE)?;
+            let case = Case::read(&folder, GPU_TOLERANCE)?;
             let compiled = compiled(&case)?;
             check(
                 &case,
@@ -168,7 +169,7 @@ fn command_line(case: &Case, plan: &[u8]) -> Result<()> {
         compare(
             &read_tensor(&folder.path().join("out/output_0.pb"))?.1,
             &case.data_sets[0].outputs[0],
-            ONNX_TOLERANCE,
+            GPU_TOLERANCE,
         )?;
     }
     trtforge(

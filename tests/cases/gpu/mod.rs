@@ -15,7 +15,11 @@ use trtforge::runtime::sample_tensor;
 use trtforge::tensorrt::{BuildOptions, ContextOptions, Definition, Engine, Runner, Target};
 
 use crate::case::{Case, compare};
-use crate::{ONNX_TOLERANCE, REFUSALS, for_each_case, sampler, session, trial};
+use crate::{REFUSALS, for_each_case, sampler, session, trial};
+
+/// A GPU's functions are less exact than the evaluator's.
+const GPU_TOLERANCE: crate::case::Tolerance =
+    crate::case::Tolerance { float32: 1e-3, least_size: 0.1 };
 
 const GROUPS: [&str; 6] = ["cupti", "execution", "layers", "onnx", "random", "race"];
 
@@ -82,14 +86,13 @@ fn layer(network: &Network, options: BuildOptions) -> Result<()> {
         .map(|((port, range), seed)| sample_tensor(network[port.tensor].dtype, &range.opt, seed))
         .collect();
     let actual = runner(&engine(network, options)?)?.run(&inputs)?;
-    compare(&actual[0], &trtforge_eval::run(network, &inputs)?[0], ONNX_TOLERANCE)
+    compare(&actual[0], &trtforge_eval::run(network, &inputs)?[0], GPU_TOLERANCE)
 }
 
 fn compiled(case: &Case) -> Result<trtforge::Compiled> {
     case.compile(case.profile()?)?.map_err(|refusal| anyhow!(refusal))
 }
 
-/// A GPU's functions are less exact than the evaluator's, so every set gets ONNX's tolerance.
 fn matches_the_evaluator(case: &Case) -> Result<()> {
     let compiled = compiled(case)?;
     let engine = engine(&compiled.network, trtforge::build_options(&compiled))?;
@@ -99,7 +102,7 @@ fn matches_the_evaluator(case: &Case) -> Result<()> {
         for ((actual, expected), output) in
             actual.iter().zip(compiled.run_on_cpu(&data.inputs)?).zip(&compiled.outputs)
         {
-            compare(actual, &expected, ONNX_TOLERANCE)
+            compare(actual, &expected, GPU_TOLERANCE)
                 .with_context(|| format!("output `{}`", output.name))?;
         }
     }

@@ -1,0 +1,38 @@
+//! Splits a model into TensorRT segments and the rest, which runs on ONNX Runtime.
+
+mod blame;
+mod execute;
+mod levels;
+pub mod onnx_runtime;
+mod place;
+mod plan;
+mod saved;
+mod slice;
+mod splitter;
+mod survey;
+
+pub use blame::{bisect, named_in};
+pub use execute::{Executor, segment_nodes, standing_for};
+pub use place::{Cause, Departure, KeepOut};
+pub use plan::{NodeReport, Place, Plan, Request, Segment};
+pub use saved::{Provider, SavedFiles, is_saved, saved_engines};
+
+/// The operator that stands for a segment.
+const SEGMENT_OPERATOR: &str = "com.microsoft::EPContext";
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Compile(#[from] trtforge_runtime::Error),
+    #[error(transparent)]
+    Read(#[from] trtforge_formats::ReadError),
+    #[error("{0}")]
+    NoRuntime(String),
+    #[error("ONNX Runtime fails: {0}")]
+    Runtime(String),
+    /// An option or a file does not fit.
+    #[error("{0}")]
+    Unfit(String),
+}
+
+pub type Result<T> = std::result::Result<T, Error>;

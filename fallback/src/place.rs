@@ -1,0 +1,193 @@
+//! Decides on which side each node runs.
+
+use std::collections::HashMap;
+
+use trtforge_graph::{Model, Node, OpKinds, ValueId};
+
+use crate::levels::{Side, levels};
+use crate::slice::Wiring;
+use crate::survey::Survey;
+use crate::{Error, Result};
+
+/// The nodes that a user keeps out of TensorRT.
+#[derive(Clone, Debug, Default)]
+pub struct KeepOut {
+    pub names: Vec<String>,
+    /// Operators, and families of them.
+    pub kinds: Vec<String>,
+}
+
+impl KeepOut {
+    pub fn is_empty(&self) -> bool {
+        self.names.is_empty() && self.kinds.is_empty()
+    }
+
+    /// A node with subgraphs goes wherever any node in them must go.
+    pub(crate) fn matches(&self, node: &Node) -> bool {
+        let is_of = |kind: &String| {
+            OpKinds::global().find(kind).is_some_and(|kind| node.kind.derives_from(kind))
+        };
+        self.names.contains(&node.name)
+            || self.kinds.iter().any(is_of)
+            || node.subgraphs().flat_map(|graph| &graph.nodes).any(|inner| self.matches(inner))
+    }
+
+    /// A misspelt name would otherwise keep nothing out.
+    pub(crate) fn check(&self, owners: &HashMap<String, usize>) -> Result<()> {
+        if let Some(name) = self.names.iter().find(|name| !owners.contains_key(*name)) {
+            return Err(Error::Unfit(format!("the model has no node `{name}` to keep out")));
+        }
+        match self.kinds.iter().find(|kind| OpKinds::global().find(kind).is_none()) {
+            Some(kind) => Err(Error::Unfit(format!(
+                "`{kind}` is no operator and no family; `trtforge ops` lists both"
+            ))),
+            None => Ok(()),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Cause {
+    /// No converter takes it.
+    Refused,
+    /// TensorRT's builder fails on it.
+    Rejected,
+    KeptOut,
+    /// It shares something that no engine can take or give with a node outside.
+    Tied,
+    /// Its segment would not pay.
+    Unprofitable,
+}
+
+/// Why a node is not on TensorRT.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Departure {
+    pub cause: Cause,
+    pub reason: String,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Role {
+    /// Its results are constants, or only their shapes are needed.
+    Folded,
+    /// It computes with shapes. An engine cannot take a shape as data, so each reader repeats it.
+    Repeated,
+    TensorRt,
+    Runtime(Departure),
+}
+
+pub(crate) struct Placement<'p> {
+    pub model: &'p Model,
+    pub survey: &'p Survey,
+    pub wiring: Wiring,
+    pub roles: Vec<Role>,
+}
+
+impl<'p> Placement<'p> {
+    /// `departures` are the nodes that cannot be on TensorRT for reasons of their own.
+    pub fn new(model: &'p Model, survey: &'p Survey, departures: Vec<(usize, Departure)>) -> Self {
+        let (mut wiring, mut roles) =
+            (Wiring::of(model), vec![Role::TensorRt; model.graph.nodes.len()]);
+        departures
+            .iter()
+            .for_each(|(node, departure)| roles[*node] = Role::Runtime(departure.clone()));
+        for (index, node) in model.graph.nodes.iter().enumerate() {
+            if roles[index] != Role::TensorRt
+                || node.writes().any(|id| wiring.outputs.contains(&id))
+            {
+                continue;
+            }
+            let constants =
+                node.writes().map(|id| Some((id, survey.value(id)?.constant()?.clone())));
+            let is_shape =
+                |id| survey.value(id).is_some_and(|value| value.known_elements().is_some());
+            if let Some(constants) = constants.collect::<Option<Vec<_>>>() {
+                wiring.constants.extend(constants);
+                roles[index] = Role::Folded;
+            } else if node.writes().all(is_shape)
+                && wiring.reads[index].iter().all(|&id| survey.obstacle(id).is_none())
+            {
+                roles[index] = Role::Repeated;
+            }
+        }
+        for (index, node) in model.graph.nodes.iter().enumerate().rev() {
+            let is_needed = |id: ValueId| {
+                wiring.outputs.contains(&id)
+                    || wiring.readers[id.index()]
+                        .iter()
+                        .any(|&reader| roles[reader] != Role::Folded)
+            };
+            if !node.writes().any(is_needed) {
+                roles[index] = Role::Folded;
+            }
+        }
+        let mut placement = Self { model, survey, wiring, roles };
+        let ports = model.graph.inputs.iter().chain(&model.graph.outputs).copied();
+        let touched = departures.iter().flat_map(|(node, _)| placement.touched(*node));
+        placement.untie(ports.chain(touched).collect());
+        placement
+    }
+
+    fn touched(&self, node: usize) -> Vec<ValueId> {
+        let is_live = self.roles[node] != Role::Folded;
+        self.wiring.reads[node]
+            .iter()
+            .copied()
+            .chain(self.model.graph.nodes[node].writes())
+            .filter(|_| is_live)
+            .collect()
+    }
+
+    pub fn is_outside(&self, node: usize) -> bool {
+        matches!(self.roles[node], Role::Runtime(_))
+    }
+
+    pub fn move_out(&mut self, nodes: impl IntoIterator<Item = (usize, Departure)>) {
+        let mut touched = Vec::new();
+        for (node, departure) in nodes {
+            touched.extend(self.touched(node));
+            self.roles[node] = Role::Runtime(departure);
+        }
+        self.untie(touched);
+    }
+
+    /// Moves out both ends of each of these values that cannot cross. Says whether there was one.
+    pub fn untie(&mut self, mut crossing: Vec<ValueId>) -> bool {
+        let (mut is_done, mut has_moved) = (vec![false; self.model.values.len()], false);
+        while let Some(id) = crossing.pop() {
+            if std::mem::replace(&mut is_done[id.index()], true)
+                || self.wiring.constants.contains_key(&id)
+            {
+                continue;
+            }
+            let Some(obstacle) = self.survey.obstacle(id) else { continue };
+            for &node in
+                self.wiring.producer[id.index()].iter().chain(&self.wiring.readers[id.index()])
+            {
+                if matches!(self.roles[node], Role::TensorRt | Role::Repeated) {
+                    let reason = format!("no engine can take or give {obstacle}");
+                    self.roles[node] = Role::Runtime(Departure { cause: Cause::Tied, reason });
+                    crossing.extend(self.touched(node));
+                    has_moved = true;
+                }
+            }
+        }
+        has_moved
+    }
+
+    pub fn producers(&self, node: usize) -> Vec<usize> {
+        let computed =
+            self.wiring.reads[node].iter().filter(|id| !self.wiring.constants.contains_key(id));
+        computed.filter_map(|id| self.wiring.producer[id.index()]).collect()
+    }
+
+    pub fn levels(&self) -> Vec<usize> {
+        let side = |role: &Role| match role {
+            Role::TensorRt => Side::TensorRt,
+            Role::Runtime(_) => Side::Runtime,
+            Role::Folded | Role::Repeated => Side::Either,
+        };
+        let producers: Vec<_> = (0..self.roles.len()).map(|node| self.producers(node)).collect();
+        levels(&self.roles.iter().map(side).collect::<Vec<_>>(), &producers)
+    }
+}

@@ -1,0 +1,195 @@
+//! Converts the whole model once, to learn each value's type and what each node costs.
+
+use std::collections::HashMap;
+
+use trtforge_graph::{DeclaredDim, DeclaredType, Model, Node, ValueId};
+use trtforge_layers::Network;
+use trtforge_lower::{Builder, Value};
+use trtforge_registry::{Conversion, Start, convert};
+use trtforge_runtime::{Input, Length, Profile, Range};
+use trtforge_tensor::{Bounds, Dim, Symbol};
+
+use crate::onnx_runtime::{Session, Use};
+use crate::{Error, Request, Result};
+
+pub(crate) struct Survey {
+    pub conversion: Conversion,
+    /// Of every node that converts. It has no outputs.
+    pub network: Network,
+    /// The named lengths that have bounds.
+    ranges: HashMap<String, Range<usize>>,
+    /// Whether the inputs' lengths are left open, as in a dry run.
+    is_open: bool,
+}
+
+/// Names each dynamic length, so that it can be recognised in another segment.
+pub(crate) fn name_lengths(profile: &mut Profile) {
+    for input in &mut profile.inputs {
+        for (axis, length) in input.lengths.iter_mut().enumerate() {
+            length.name.get_or_insert_with(|| format!("{}_{axis}", input.name));
+        }
+    }
+}
+
+pub(crate) fn declared_type(input: &Input) -> DeclaredType {
+    let dim = |length: &Length| match &length.name {
+        Some(name) if length.range.min != length.range.max => DeclaredDim::Named(name.clone()),
+        _ => DeclaredDim::Fixed(length.range.min),
+    };
+    DeclaredType { dtype: input.dtype, shape: Some(input.lengths.iter().map(dim).collect()) }
+}
+
+/// Replaces the types that the file declares, which may be missing or stale, by ONNX Runtime's.
+pub(crate) fn infer_types(model: &mut Model, profile: &Profile) -> Result<()> {
+    let mut probe = model.clone();
+    probe.graph.outputs = model.graph.nodes.iter().flat_map(Node::writes).collect();
+    for (&id, input) in model.graph.inputs.iter().zip(&profile.inputs) {
+        probe[id].declared = Some(declared_type(input));
+    }
+    let inferred = Session::of(&probe, Use::Reference)?.output_types();
+    let is_input_length = |name: &String| {
+        profile
+            .inputs
+            .iter()
+            .flat_map(|input| &input.lengths)
+            .any(|length| length.name.as_ref() == Some(name))
+    };
+    for (id, mut inferred) in probe.graph.outputs.into_iter().zip(inferred) {
+        let declared = model[id].declared.take().and_then(|declared| declared.shape);
+        match (inferred.as_mut().map(|own| &mut own.shape), declared) {
+            (Some(shape @ None), declared) => *shape = declared,
+            (Some(Some(shape)), Some(declared)) => {
+                for (dim, given) in shape.iter_mut().zip(declared) {
+                    if *dim == DeclaredDim::Unknown
+                        && matches!(&given, DeclaredDim::Named(name) if !is_input_length(name))
+                    {
+                        *dim = given;
+                    }
+                }
+            }
+            _ => {}
+        }
+        model[id].declared = inferred;
+    }
+    Ok(())
+}
+
+/// Names each length that a node's data decides, so that an option can bound it.
+pub(crate) fn name_unknown_lengths(model: &mut Model) {
+    for id in model.graph.nodes.iter().flat_map(Node::writes) {
+        let info = &mut model.values[id.index()];
+        let shape = info.declared.iter_mut().flat_map(|declared| &mut declared.shape).flatten();
+        for (axis, dim) in shape.enumerate().filter(|(_, dim)| **dim == DeclaredDim::Unknown) {
+            *dim = DeclaredDim::Named(format!("{}_{axis}", info.name));
+        }
+    }
+}
+
+impl Survey {
+    pub fn of(model: &Model, profile: &Profile, request: &Request) -> Result<Self> {
+        let (builder, mut lengths) = (Builder::new(request.options), HashMap::new());
+        let extra = request
+            .lengths
+            .iter()
+            .map(|own| Length { range: own.value, name: Some(own.name.clone()) });
+        let all: Vec<Length> =
+            profile.inputs.iter().flat_map(|input| input.lengths.clone()).chain(extra).collect();
+        all.iter().for_each(|length| drop(length.dim(&mut lengths)));
+        let mut add_input = |input: &Input| {
+            let shape = input.lengths.iter().map(|length| length.dim(&mut lengths)).collect();
+            builder.input(&input.name, input.dtype, shape).ok()
+        };
+        let inputs = profile.inputs.iter().map(&mut add_input).collect();
+        let start = Start { inputs, lengths, is_kept_out: &|node| request.keep_out.matches(node) };
+        let conversion = convert(model, start, request.registry, &builder)
+            .map_err(|fault| Error::Compile(fault.into()))?;
+        Ok(Self {
+            conversion,
+            network: builder.into_layers(),
+            is_open: all.iter().any(|length| length.range.max as i64 == Bounds::LENGTH.max),
+            ranges: all
+                .into_iter()
+                .filter_map(|length| Some((length.name?, length.range)))
+                .collect(),
+        })
+    }
+
+    pub fn is_complete(&self) -> bool {
+        self.conversion.refusals.is_empty() && self.conversion.unchecked.is_empty()
+    }
+
+    pub fn value(&self, id: ValueId) -> Option<&Value> {
+        self.conversion.values.get(id.index())?.as_ref()
+    }
+
+    /// A symbol's value at the OPT shapes. One that stands for an expression takes its largest.
+    pub fn optimal(&self, symbol: &Symbol) -> i64 {
+        match symbol.name().and_then(|name| self.ranges.get(name)) {
+            Some(range) => range.opt as i64,
+            None => Some(symbol.bounds().max).filter(|&max| max < Bounds::LENGTH.max).unwrap_or(1),
+        }
+    }
+
+    /// Why a value cannot be an input or an output of an engine.
+    pub fn obstacle(&self, id: ValueId) -> Option<String> {
+        let Some(value) = self.value(id) else {
+            return Some("a value whose type is unknown, or is not one of TensorRT's".into());
+        };
+        if value.items().is_some() {
+            return Some("a sequence".into());
+        }
+        let elements = value.constant().is_none().then(|| value.known_elements()).flatten();
+        let symbols = value.shape().iter().chain(elements.iter().flatten()).flat_map(Dim::symbols);
+        symbols.into_iter().find_map(|symbol| match symbol.name() {
+            Some(name) if !self.ranges.contains_key(name) => Some(format!(
+                "a tensor whose length `{name}` has no bound; --dim NAME=MIN:OPT:MAX gives it one"
+            )),
+            None if symbol.bounds().max >= Bounds::LENGTH.max && !self.is_open => {
+                Some("a tensor whose shape has no bound".into())
+            }
+            _ => None,
+        })
+    }
+
+    /// The profile of a segment with these inputs, none of which has an obstacle.
+    pub fn profile(&self, model: &Model, inputs: &[ValueId]) -> Profile {
+        let value = |id: ValueId| self.value(id).expect("it has no obstacle");
+        // OPT shapes must fit together, and that of an unnamed length is not known.
+        let mut dims = inputs.iter().flat_map(|&id| value(id).shape());
+        let knows_optimum = self.is_open
+            || dims.all(|dim| dim.symbols().iter().all(|symbol| symbol.name().is_some()));
+        let length = |dim: &Dim| {
+            let [min, max] =
+                [dim.bounds().min, dim.bounds().max].map(|end| end.clamp(0, Bounds::LENGTH.max));
+            let opt = if knows_optimum {
+                dim.evaluate(&|symbol| self.optimal(symbol)).clamp(min, max)
+            } else {
+                max
+            };
+            let is_named =
+                dim.fixed().is_none() && dim.symbols().iter().all(|symbol| symbol.name().is_some());
+            Length {
+                range: Range { min, opt, max }.map(|&end| end as usize),
+                name: is_named.then(|| dim.to_string()),
+            }
+        };
+        let input = |&id: &ValueId| Input {
+            name: model[id].name.clone(),
+            dtype: value(id).dtype(),
+            lengths: value(id).shape().iter().map(length).collect(),
+        };
+        Profile { inputs: inputs.iter().map(input).collect() }
+    }
+
+    /// At the OPT shapes.
+    pub fn bytes(&self, id: ValueId) -> f64 {
+        let elements = |value: &Value| {
+            value
+                .shape()
+                .iter()
+                .map(|dim| dim.evaluate(&|symbol| self.optimal(symbol)) as f64)
+                .product::<f64>()
+        };
+        self.value(id).map_or(0.0, |value| elements(value) * value.dtype().bits() as f64 / 8.0)
+    }
+}

@@ -1,0 +1,44 @@
+//! Files may repeat a node's name, and subgraphs and inlined functions a value's.
+
+use rustc_hash::FxHashMap;
+
+use crate::{Graph, Model};
+
+/// Each name in use, with the number of its last variant.
+#[derive(Default)]
+struct Names(FxHashMap<String, usize>);
+
+impl Names {
+    fn claim(&mut self, name: &mut String) {
+        let wanted = name.clone();
+        while self.0.contains_key(name) {
+            let count = self.0.get_mut(&wanted).expect("it was taken first");
+            *count += 1;
+            *name = format!("{wanted}~{count}");
+        }
+        self.0.insert(name.clone(), 1);
+    }
+
+    fn claim_nodes(&mut self, graph: &mut Graph) {
+        graph.nodes.iter_mut().for_each(|node| self.claim(&mut node.name));
+        graph
+            .nodes
+            .iter_mut()
+            .flat_map(|node| node.subgraphs_mut())
+            .for_each(|graph| self.claim_nodes(graph));
+    }
+}
+
+impl Model {
+    /// Appends `~2`, `~3` and so on to repeated names. Inputs and outputs keep theirs.
+    pub fn make_names_unique(&mut self) {
+        Names::default().claim_nodes(&mut self.graph);
+        let (mut names, mut is_done) = (Names::default(), vec![false; self.values.len()]);
+        let ports = self.graph.inputs.iter().chain(&self.graph.outputs).map(|id| id.index());
+        for index in ports.chain(0..self.values.len()) {
+            if !std::mem::replace(&mut is_done[index], true) {
+                names.claim(&mut self.values[index].name);
+            }
+        }
+    }
+}
