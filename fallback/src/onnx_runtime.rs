@@ -206,8 +206,9 @@ fn copy_out(value: &DynValue) -> Option<Tensor> {
     let tensor = value.view().downcast::<DynTensorValueType>().ok()?;
     let bytes = match Tensor::size_in_bytes(dtype, &shape).ok()? {
         0 => Vec::new(),
-        // SAFETY: the tensor is in host memory, and its type and shape give this size.
         size => {
+            // SAFETY: the tensor is in host memory, and its type and shape give this size.
+
             unsafe { std::slice::from_raw_parts(tensor.data_ptr().cast::<u8>(), size) }.to_vec()
         }
     };
