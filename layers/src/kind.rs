@@ -159,6 +159,16 @@ impl LayerKind {
         self.into()
     }
 
+    /// The tensors that the layer itself holds.
+    pub fn weights(&self) -> Vec<&Tensor> {
+        match self {
+            Self::Constant(tensor) => vec![tensor],
+            Self::Convolution(own) | Self::Deconvolution(own) => own.kernel.iter().chain(&own.bias).collect(),
+            Self::Scale { scale, shift, .. } => scale.iter().chain(shift).collect(),
+            _ => Vec::new(),
+        }
+    }
+
     /// The loop or conditional that this layer is a boundary of.
     pub fn region(&self) -> Option<Region> {
         use LayerKind::*;

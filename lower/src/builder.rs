@@ -95,6 +95,9 @@ impl Builder {
 
     /// Applies a TensorRT layer that has one output. The other methods are all built on this.
     pub fn layer(&self, kind: LayerKind, inputs: &[&Value]) -> Result<Value> {
+        if let Some(fused) = self.recognise(&kind, inputs) {
+            return fused;
+        }
         let inputs: Vec<_> = inputs.iter().copied().map(Some).collect();
         Ok(self.layer_outputs(kind, &inputs)?.swap_remove(0))
     }
@@ -115,7 +118,7 @@ impl Builder {
             operands.push(input.map(|value| Operand { ty: value.ty(), elements }));
         }
         let types = infer(&kind, &operands)?;
-        if kind.region().is_none()
+        if kind.region().is_none() && !is_large_transpose(&kind, inputs)
             && let Some(folded) = fold(&kind, inputs, &types)?
         {
             return Ok(folded);
@@ -204,4 +207,12 @@ fn fold(
         return Ok(None);
     }
     Ok(Some(trtforge_eval::evaluate(kind, &constants)?.into_iter().map(Value::from).collect()))
+}
+
+/// Such a matrix is as a rule a tied embedding, which the product that reads it can transpose.
+fn is_large_transpose(kind: &LayerKind, inputs: &[Option<&Value>]) -> bool {
+    const LARGE_BYTES: usize = 4 << 20;
+    let is_large = |x: &Tensor| x.rank() == 2 && x.dtype().is_float() && x.bytes().len() >= LARGE_BYTES;
+    matches!(kind, LayerKind::Shuffle(own) if own.first.is_some() && own.reshape == trtforge_layers::Reshape::Keep)
+        && inputs[0].and_then(Value::constant).is_some_and(is_large)
 }

@@ -9,6 +9,7 @@ mod carrier;
 mod emit;
 mod ops;
 mod own_weights;
+mod patterns;
 mod regions;
 mod symbolic;
 mod value;

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use trtforge_layers::{Layer, LayerKind, MatrixOperation, Network, TensorId};
-use trtforge_tensor::{Dim, Symbol, Tensor};
+use trtforge_tensor::{Dim, Symbol};
 
 use crate::Compiled;
 
@@ -93,12 +93,7 @@ fn cost_of(network: &Network, layer: &Layer, length: &dyn Fn(&Dim) -> u64) -> St
         | Unary(_) => product(&[&output]),
         _ => 0,
     };
-    let weights: Vec<&Tensor> = match &layer.kind {
-        Constant(tensor) => vec![tensor],
-        Convolution(own) | Deconvolution(own) => own.kernel.iter().chain(&own.bias).collect(),
-        Scale { scale, shift, .. } => scale.iter().chain(shift).collect(),
-        _ => Vec::new(),
-    };
+    let weights = layer.kind.weights();
     StaticCost {
         flops,
         weight_bytes: weights.iter().map(|tensor| tensor.bytes().len() as u64).sum(),

@@ -1,5 +1,6 @@
 //! Compiles a model into a layer network, and runs the result.
 
+mod cache;
 mod compile;
 mod costs;
 mod files;
@@ -10,6 +11,7 @@ mod shapes;
 
 use std::path::PathBuf;
 
+pub use cache::{CacheKey, EngineCache, Recorder};
 pub use compile::{Compiled, Output, Refused, compile};
 pub use costs::{StaticCost, static_costs};
 pub use files::{read_inputs, write_tensors};

@@ -49,7 +49,7 @@ fn tensorrt(_: &Environment) -> Result<String> {
 }
 
 #[cfg(feature = "cuda")]
-fn gpus() -> Result<String> {
+pub fn gpus() -> Result<String> {
     let driver = trtforge_cuda::Driver::load()?;
     let gpus: Vec<String> = driver.gpus()?.iter().map(ToString::to_string).collect();
     anyhow::ensure!(!gpus.is_empty(), "NVIDIA's driver sees no GPU; check CUDA_VISIBLE_DEVICES");
@@ -63,7 +63,7 @@ fn cupti() -> Result<String> {
 }
 
 #[cfg(not(feature = "cuda"))]
-fn gpus() -> Result<String> {
+pub fn gpus() -> Result<String> {
     Err(super::no_gpu())
 }
 

@@ -8,11 +8,13 @@ use anyhow::{Result, ensure};
 use bytes::Bytes;
 use trtforge_fallback::{Plan, Request, Segment, bisect, named_in};
 use trtforge_layers::Network;
-use trtforge_tensorrt::{BuildOptions, Error, Session, Target};
+use trtforge_tensorrt::{BuildOptions, Error, Library, Session, Target};
 
-use super::model::{self, Precision};
+use super::precision::Precision;
+use super::terminal::note;
+use trtforge_runtime::EngineCache;
 use super::progress::Bars;
-use super::{Environment, split};
+use super::{Environment, cache, model, split};
 use crate::{Compiled, Model, Profile, Unbounded};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -28,6 +30,7 @@ pub struct Times {
     /// Reading and converting the model, and handing every layer to TensorRT.
     pub convert: Duration,
     pub build: Duration,
+    pub is_cached: bool,
 }
 
 /// TensorRT's builder failed on these nodes.
@@ -42,7 +45,7 @@ struct Rejected {
 pub struct Job<'e> {
     pub compiled: Compiled,
     environment: &'e Environment,
-    session: Session,
+    cache: Option<EngineCache>,
     options: BuildOptions,
     converting: Duration,
 }
@@ -74,7 +77,7 @@ impl<'e> Job<'e> {
         );
         let is_local = purpose == Purpose::Running;
         let options = BuildOptions {
-            tf32: args.precision == Precision::Tf32,
+            tf32: args.precision.level == Precision::Tf32,
             targets: if is_local && args.targets.is_empty() {
                 vec![Target::Current]
             } else {
@@ -84,7 +87,7 @@ impl<'e> Job<'e> {
             ..crate::build_options(&compiled)
         };
         Ok(Self {
-            session: Session::new(environment.logger.clone())?,
+            cache: args.cache.cache().filter(|_| !environment.is_timing.get()),
             environment,
             compiled,
             options,
@@ -93,14 +96,35 @@ impl<'e> Job<'e> {
     }
 
     pub fn build(self, plan: &mut (dyn Write + Send)) -> Result<(Compiled, Times)> {
-        let start = Instant::now();
+        let (library, start) = (Library::load()?, Instant::now());
+        let key = || cache::key(&self.compiled.network, &self.options, library);
+        let times = match self.cache.as_ref().and_then(|cache| Some((cache, key()?))) {
+            None => self.run_builder(plan)?,
+            Some((cache, key)) if let Some(cached) = cache.get(key) => {
+                plan.write_all(&cached).map_err(Error::Write)?;
+                Times { convert: self.converting, build: start.elapsed(), is_cached: true }
+            }
+            Some((cache, key)) => {
+                let mut recorder = cache.record(key, plan);
+                let times = self.run_builder(&mut recorder)?;
+                if let Err(error) = recorder.finish() {
+                    note(format_args!("note: the engine is not cached in {}: {error}", cache.folder.display()));
+                }
+                times
+            }
+        };
+        Ok((self.compiled, times))
+    }
+
+    fn run_builder(&self, plan: &mut (dyn Write + Send)) -> Result<Times> {
+        let (session, start) = (Session::new(self.environment.logger.clone())?, Instant::now());
         let definition =
-            self.environment.measure("convert", || self.session.define(&self.compiled.network))?;
+            self.environment.measure("convert", || session.define(&self.compiled.network))?;
         let convert = self.converting + start.elapsed();
         let (bars, start) = (Bars::until_interrupted()?, Instant::now());
         let built =
             self.environment.measure("build", || definition.build(&self.options, &bars, plan));
-        let times = Times { convert, build: start.elapsed() };
+        let times = Times { convert, build: start.elapsed(), is_cached: false };
         drop(definition);
         if let Err(Error::Build(reason)) = &built {
             let nodes = culprits(&self.compiled.network, reason, &self.options, &bars)?;
@@ -109,7 +133,7 @@ impl<'e> Job<'e> {
                 Rejected { nodes, reason: reason.split_whitespace().collect::<Vec<_>>().join(" ") }
             );
         }
-        Ok(built.map(|()| (self.compiled, times))?)
+        Ok(built.map(|()| times)?)
     }
 }
 
@@ -154,10 +178,10 @@ impl Built {
         purpose: Purpose,
         environment: &Environment,
     ) -> Result<Self> {
-        let mut times = Times::default();
+        let mut times = Times { is_cached: true, ..Times::default() };
         loop {
             let start = Instant::now();
-            let plan = split::plan(model, profile.clone(), &request, environment)?;
+            let plan = split::plan(model, profile.clone(), &request, args, environment)?;
             times.convert += start.elapsed();
             let build = |segment: &Segment| -> Result<Bytes> {
                 let mut engine = Vec::new();
@@ -165,7 +189,8 @@ impl Built {
                     .build(&mut engine)?;
                 (times.convert, times.build) =
                     (times.convert + own.convert, times.build + own.build);
-                Ok(engine.into())
+times.is_cached &= own.is_cached;
+Ok(engine.into())
             };
             let rejected: Rejected = match plan.segments.iter().map(build).collect() {
                 Ok(engines) => return Ok(Self { plan, engines, times }),

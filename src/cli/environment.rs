@@ -30,6 +30,9 @@ pub struct Args {
 }
 
 pub struct Environment {
+    /// Whether builds are what is measured, so that none may come from the cache.
+    #[cfg(feature = "tensorrt")]
+    pub is_timing: std::cell::Cell<bool>,
     #[cfg_attr(not(feature = "tensorrt"), expect(dead_code))]
     pub logger: Arc<dyn Logger>,
     trace: Option<(PathBuf, Run)>,
@@ -59,6 +62,8 @@ impl Environment {
             .map(|path| Run::start(Factories::global(), &Options::default()).map(|run| (path, run)))
             .transpose()?;
         Ok(Self {
+#[cfg(feature = "tensorrt")]
+is_timing: false.into(),
             logger,
             trace,
             costs: args.costs.into(),

@@ -2,7 +2,9 @@
 
 mod bench;
 mod build;
+mod cache;
 mod check;
+mod precision;
 mod doctor;
 #[cfg(feature = "tensorrt")]
 mod engine;

@@ -1,5 +1,6 @@
 //! The options that every command with a model shares.
 
+use std::cell::OnceCell;
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -13,15 +14,9 @@ use {
 };
 
 use super::Environment;
+use super::precision::{self, Kept};
+use trtforge_precision::Policy;
 use crate::{Compiled, Model, Options, Profile, ShapeOptions, Unbounded};
-
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-pub enum Precision {
-    /// The model's own types, with full float32 products
-    Fp32,
-    /// The same, but the GPU may round the operands of float32 products to 10 bits
-    Tf32,
-}
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -35,9 +30,13 @@ pub struct Args {
     /// A named length (8) or its range (1:8:32), in every input that has it
     #[arg(long = "dim", value_name = "SYMBOL=N|SYMBOL=MIN:OPT:MAX")]
     dims: Vec<Named<Range<usize>>>,
-    /// The arithmetic that the engine may use
-    #[arg(long, value_enum, default_value = "fp32")]
-    pub precision: Precision,
+#[command(flatten)]
+    pub precision: precision::Args,
+    /// Made when the model is first read, since calibrating is slow.
+    #[arg(skip)]
+    policy: OnceCell<Option<Policy>>,
+    #[command(flatten)]
+    pub cache: super::cache::Args,
     /// Compute float64 tensors in float32, since TensorRT has no float64
     #[arg(long)]
     narrow_float64: bool,
@@ -77,7 +76,18 @@ impl Args {
         environment.protect([self.path.clone()]);
         let model = environment.measure("convert", || crate::read_model(&self.path))?;
         environment.protect(model.files.clone());
+        if self.policy.get().is_none() {
+            let policy = self.precision.policy(&model, self)?;
+            self.policy.get_or_init(|| policy);
+        }
         Ok(model)
+    }
+
+    /// Applies `--precision` to a part of the model that was read.
+    pub fn narrow(&self, compiled: &mut Compiled) -> Kept {
+        let _span = tracing::debug_span!("choose precisions").entered();
+        let policy = self.policy.get().and_then(Option::as_ref);
+        policy.map(|policy| policy.apply(&mut compiled.network)).unwrap_or_default()
     }
 
     /// Whether a `--dim` is for the inputs. With `--fallback`, it may bound a length inside the model.
@@ -94,7 +104,7 @@ impl Args {
         Ok(Profile::resolve(model, &ShapeOptions { shapes: self.shapes.clone(), dims }, unbounded)?)
     }
 
-    fn options(&self) -> Options {
+    pub fn options(&self) -> Options {
         Options { narrow_float64: self.narrow_float64 }
     }
 
@@ -105,8 +115,11 @@ impl Args {
         environment: &Environment,
     ) -> Result<Compiled> {
         let converters = crate::converters()?;
-        Ok(environment
-            .measure("convert", || crate::compile(model, profile, self.options(), converters))?)
+environment.measure("convert", || {
+            let mut compiled = crate::compile(model, profile, self.options(), converters)?;
+            self.narrow(&mut compiled);
+            Ok(compiled)
+        })
     }
 
     pub fn request(&self, model: &Model) -> Result<Request<'static>> {

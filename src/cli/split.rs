@@ -8,7 +8,7 @@ use trtforge_fallback::onnx_runtime::Library;
 use trtforge_fallback::{Cause, NodeReport, Place, Plan, Request};
 use trtforge_layers::{Network, Port};
 
-use super::Environment;
+use super::{Environment, model};
 use crate::{Model, Profile};
 
 const NAMES_SHOWN: usize = 5;
@@ -17,10 +17,11 @@ const NAMES_SHOWN: usize = 5;
 pub fn plan(
     model: &Model,
     profile: Profile,
-    request: &Request,
+    request: &Request, args: &model::Args,
     environment: &Environment,
 ) -> Result<Plan> {
-    let plan = environment.measure("convert", || Plan::new(model, profile, request))?;
+    let mut plan = environment.measure("convert", || Plan::new(model, profile, request))?;
+plan.segments.iter_mut().for_each(|segment| _ = args.narrow(&mut segment.compiled));
     if !plan.departures().is_empty() {
         Library::load()?;
     }
@@ -55,6 +56,12 @@ pub fn summary(plan: &Plan) -> String {
     )
 }
 
+pub fn some_of(names: &[impl std::borrow::Borrow<str>]) -> String {
+    let (shown, more) = names.split_at(names.len().min(NAMES_SHOWN));
+    let more = if more.is_empty() { String::new() } else { format!(" and {} more", more.len()) };
+    format!("`{}`{more}", shown.join("`, `"))
+}
+
 /// What left TensorRT, and why.
 pub fn explanation(plan: &Plan) -> Vec<String> {
     let mut lines = Vec::new();
@@ -65,10 +72,7 @@ pub fn explanation(plan: &Plan) -> Vec<String> {
         });
         lines.push(format!("On ONNX Runtime, since {}:", departure.reason));
         for (operator, names) in by_operator {
-            let shown = names[..names.len().min(NAMES_SHOWN)].join("`, `");
-            let more = names.len().saturating_sub(NAMES_SHOWN);
-            let more = if more > 0 { format!(" and {more} more") } else { String::new() };
-            lines.push(format!("  {operator}: `{shown}`{more}"));
+lines.push(format!("  {operator}: {}", some_of(&names)));
         }
     }
     let is_affected = plan.departures().keys().any(|departure| departure.cause == Cause::Tied);

@@ -10,7 +10,7 @@ use trtforge_runtime::{Range, Shape, read_inputs, write_tensors};
 use trtforge_tensor::ShapeText;
 use trtforge_verify::{Repro, Tolerance, generate_inputs, locate};
 
-use super::model::Precision;
+use super::precision::Precision;
 use super::program::{self, Device, Program, Setup};
 use super::terminal::say;
 use super::{Environment, Status, model};
@@ -57,9 +57,9 @@ pub fn run(args: &Args, environment: &Environment) -> Result<Status> {
     program.explain();
     // The file itself, so that a fault of our reader's shows too.
     let mut reference = Session::open(&args.model.path, Use::Reference)?;
-    let rounds_products = args.model.precision == Precision::Tf32 && args.device == Device::Gpu;
+    let rounds_products = args.model.precision.level == Precision::Tf32 && args.device == Device::Gpu;
     let mut tolerance =
-        Tolerance::of(&model, if rounds_products { DType::Float16 } else { DType::Float32 });
+        Tolerance::of(&model, args.model.precision.half_type().unwrap_or(if rounds_products { DType::Float16 } else { DType::Float32 }));
     tolerance.limit = args.tolerance.unwrap_or(tolerance.limit);
 
     for inputs in input_sets {

@@ -208,7 +208,7 @@ impl Folder {
     /// `arguments` are separated by spaces.
     pub fn command_of(&self, program: impl AsRef<OsStr>, arguments: &str) -> Command {
         let mut command = Command::new(program);
-        command.args(arguments.split(' ')).current_dir(self.0.path());
+        command.args(arguments.split(' ')).current_dir(self.0.path()).env("XDG_CACHE_HOME", self.path("cache"));
         command
     }
 

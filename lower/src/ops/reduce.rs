@@ -1,6 +1,6 @@
 //! Operations that combine the elements along axes.
 
-use trtforge_layers::{LayerKind, MAX_TOP_K, MatrixOperation, ReduceOperation, TopKOperation};
+use trtforge_layers::{LayerKind, MAX_TOP_K, MatrixOperation, ReduceOperation, Reshape, Shuffle, TopKOperation};
 use trtforge_tensor::{DType, Dim};
 
 use crate::{Builder, Result, Span, Value, require};
@@ -146,6 +146,13 @@ impl Builder {
         Ok(outputs.try_into().expect("the layer has two outputs"))
     }
 
+    /// What `x` is made from, if that only swaps the last two axes.
+    fn before_matrix_transpose(&self, x: &Value) -> Option<Value> {
+        let (LayerKind::Shuffle(Shuffle { first: Some(mut order), reshape: Reshape::Keep, second: None, .. }), mut inputs) = self.producer(x)? else { return None };
+        order.swap(x.rank() - 2, x.rank() - 1);
+        inputs.pop().filter(|source| order.is_sorted() && source.dtype == x.dtype)
+    }
+
     /// NumPy's `matmul`.
     pub fn matmul(&self, a: &Value, b: &Value) -> Result<Value> {
         self.matmul_transposed(a, false, b, false)
@@ -175,6 +182,8 @@ impl Builder {
         }
         let batch_rank = a.rank().max(b.rank()).saturating_sub(2);
         let operand = |x: &Value, transposed: bool| -> Result<_> {
+            let untransposed = self.before_matrix_transpose(x);
+            let (x, transposed) = untransposed.as_ref().map_or((x, transposed), |x| (x, !transposed));
             Ok(match (x.rank(), transposed) {
                 (1, _) => (self.with_rank(x, batch_rank + 1)?, MatrixOperation::Vector),
                 (_, true) => (self.with_rank(x, batch_rank + 2)?, MatrixOperation::Transpose),

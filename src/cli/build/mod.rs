@@ -17,9 +17,6 @@ pub struct Args {
     /// Write the build's times and sizes as JSON
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
-    /// Reuse no earlier build (none is reused in any case)
-    #[arg(long)]
-    no_cache: bool,
 }
 
 #[cfg(feature = "tensorrt")]

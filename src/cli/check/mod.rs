@@ -10,6 +10,9 @@ use serde_json::{Value, json};
 use trtforge_fallback::{Cause, Plan};
 use trtforge_runtime::{Refused, StaticCost};
 
+use std::sync::Arc;
+use trtforge_precision::Reason;
+use super::precision::Kept;
 use super::terminal::{say, say_json};
 use super::units::{bytes, flops};
 use super::{Environment, Status, model, split};
@@ -35,7 +38,11 @@ pub fn run(args: &Args, environment: &Environment) -> Result<Status> {
     let (nodes, profile) =
         (model.graph.node_count(), args.model.profile(&model, Unbounded::Allow)?);
     let request = args.model.request(&model)?;
-    let plan = environment.measure("convert", || Plan::new(&model, profile.clone(), &request))?;
+    let mut plan = environment.measure("convert", || Plan::new(&model, profile.clone(), &request))?;
+    let mut kept = Kept::new();
+    for (reason, nodes) in plan.segments.iter_mut().flat_map(|segment| args.model.narrow(&mut segment.compiled)) {
+        kept.entry(reason).or_default().extend(nodes);
+    }
     if let Some(path) = &args.html {
         environment.create_output(path)?.finish(page::of(&plan, &args.model.path).as_bytes())?;
     }
@@ -50,8 +57,8 @@ pub fn run(args: &Args, environment: &Environment) -> Result<Status> {
         },
     };
     match &whole {
-        Ok(compiled) if args.json => say_json(&with_split(converted_json(nodes, compiled), &plan))?,
-        Err(refused) if args.json => say_json(&with_split(refused_json(nodes, refused), &plan))?,
+        Ok(compiled) if args.json => say_json(&with_split(converted_json(nodes, compiled), &plan, &kept))?,
+        Err(refused) if args.json => say_json(&with_split(refused_json(nodes, refused), &plan, &kept))?,
         Ok(compiled) if args.layers => say(compiled.network.to_string().trim_end())?,
         Err(_) if args.layers && args.model.fallback => {
             plan.segments.iter().try_for_each(|segment| {
@@ -61,10 +68,15 @@ pub fn run(args: &Args, environment: &Environment) -> Result<Status> {
         Ok(compiled) => describe(nodes, compiled)?,
         Err(refused) => describe_split(&plan, refused, args.model.fallback)?,
     }
+    for (reason, nodes) in kept.iter().filter(|_| !args.json && !args.layers) {
+        say(format_args!("In float32, since {reason}:\n  {}", split::some_of(nodes)))?;
+    }
     Ok(if whole.is_ok() || args.model.fallback { Status::Done } else { Status::Refused })
 }
 
-fn with_split(mut report: Value, plan: &Plan) -> Value {
+fn with_split(mut report: Value, plan: &Plan, kept: &Kept) -> Value {
+    let group = |(reason, nodes): (&Reason, &Vec<Arc<str>>)| json!({ "reason": reason.to_string(), "nodes": nodes.iter().map(|node| &**node).collect::<Value>() });
+    report["float32"] = kept.iter().map(group).collect();
     report["split"] = split::json(plan);
     report
 }

@@ -1,0 +1,123 @@
+//! The options for the engine's arithmetic, and calibration.
+
+use std::collections::{BTreeMap, HashSet};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use trtforge_fallback::{Executor, Plan, standing_for};
+use trtforge_graph::{Graph, Node, OpKinds};
+use trtforge_precision::{Policy, Reason};
+use trtforge_runtime::read_inputs;
+
+use super::model;
+use crate::{Compiled, DType, Model, Tensor, Unbounded};
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Precision {
+    /// The model's own types, with full float32 products
+    Fp32,
+    /// The same, but the GPU may round the operands of float32 products to 10 bits
+    Tf32,
+    /// Float16, except where that would overflow or lose integers
+    Fp16,
+    /// The same in bfloat16
+    Bf16,
+}
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct Args {
+    /// The arithmetic that the engine may use
+    #[arg(long = "precision", value_name = "PRECISION", value_enum, default_value = "fp32", help_heading = "Precision")]
+    pub level: Precision,
+    /// Keep in float32 what overflows on these inputs: a folder as for `run`, or a folder of those
+    #[arg(long, value_name = "DIR", help_heading = "Precision")]
+    calibrate: Option<PathBuf>,
+    /// Keep this node in float32; repeat for each
+    #[arg(long, value_name = "NAME", help_heading = "Precision")]
+    fp32_node: Vec<String>,
+    /// Keep these operators, or families of them, in float32
+    #[arg(long, value_name = "OPERATOR|FAMILY", value_delimiter = ',', help_heading = "Precision")]
+    fp32_op: Vec<String>,
+    /// Give the engine's float32 inputs and outputs the 16-bit type too
+    #[arg(long, conflicts_with = "fallback", help_heading = "Precision")]
+    pub half_io: bool,
+}
+
+/// The nodes that stay in float32, by why.
+pub type Kept = BTreeMap<Reason, Vec<Arc<str>>>;
+
+fn all_nodes(graph: &Graph) -> Vec<&Node> {
+    graph.nodes.iter().flat_map(|node| node.subgraphs().flat_map(all_nodes).chain([node])).collect()
+}
+
+impl Args {
+    pub fn half_type(&self) -> Option<DType> {
+        match self.level {
+            Precision::Fp16 => Some(DType::Float16),
+            Precision::Bf16 => Some(DType::BFloat16),
+            Precision::Fp32 | Precision::Tf32 => None,
+        }
+    }
+
+    pub fn policy(&self, model: &Model, args: &model::Args) -> Result<Option<Policy>> {
+        let Some(dtype) = self.half_type() else {
+            let is_plain = self.calibrate.is_none() && self.fp32_node.is_empty() && self.fp32_op.is_empty() && !self.half_io;
+            ensure!(is_plain, "--calibrate, --fp32-node, --fp32-op and --half-io need --precision fp16 or bf16");
+            return Ok(None);
+        };
+        let mut policy = Policy { pinned: self.pinned(model)?, narrows_ports: self.half_io, ..Policy::new(dtype) };
+        if let Some(folder) = &self.calibrate {
+            for sample in samples(folder).with_context(|| format!("cannot read {}", folder.display()))? {
+                calibrate(model, &read_inputs(&sample, &model.names(&model.graph.inputs))?, args, &mut policy)?;
+            }
+        }
+        Ok(Some(policy))
+    }
+
+    fn pinned(&self, model: &Model) -> Result<HashSet<String>> {
+        let find = |kind: &String| OpKinds::global().find(kind).with_context(|| format!("`{kind}` is no operator and no family; `trtforge ops` lists both"));
+        crate::converters()?;
+        let (nodes, kinds) = (all_nodes(&model.graph), self.fp32_op.iter().map(find).collect::<Result<Vec<_>>>()?);
+        for name in &self.fp32_node {
+            ensure!(nodes.iter().any(|node| node.name == *name), "the model has no node `{name}` to keep in float32");
+        }
+        let is_pinned = |node: &&Node| self.fp32_node.contains(&node.name) || kinds.iter().any(|&kind| node.kind.derives_from(kind));
+        let with_subgraphs = nodes.into_iter().filter(is_pinned).flat_map(|node| node.subgraphs().flat_map(all_nodes).chain([node]));
+        Ok(with_subgraphs.map(|node| node.name.clone()).collect())
+    }
+}
+
+fn samples(folder: &Path) -> std::io::Result<Vec<PathBuf>> {
+    let mut folders = folder.read_dir()?.map(|entry| Ok(entry?.path())).collect::<std::io::Result<Vec<_>>>()?;
+    folders.retain(|path| path.is_dir());
+    Ok(if folders.is_empty() { vec![folder.to_owned()] } else { folders })
+}
+
+/// Runs the model in float32, and notes the nodes that give or take too large a value.
+fn calibrate(model: &Model, inputs: &[Tensor], args: &model::Args, policy: &mut Policy) -> Result<()> {
+    let profile = args.profile(model, Unbounded::From(inputs))?;
+    let (outer, segments): (_, Vec<Compiled>) = if args.fallback {
+        let plan = Plan::new(model, profile, &args.request(model)?)?;
+        (plan.outer, plan.segments.into_iter().map(|segment| segment.compiled).collect())
+    } else {
+        let compiled = crate::compile(model, profile, args.options(), crate::converters()?)?;
+        (standing_for(&compiled), vec![compiled])
+    };
+    let observed = |number: usize, inputs: &[Tensor]| -> Result<_> {
+        let (compiled, mut too_large) = (&segments[number], HashSet::new());
+        let mut observe = |id, tensor: &Tensor| too_large.extend(policy.overflows(tensor).then_some(id));
+        let outputs = trtforge_eval::run_observed(&compiled.network, &compiled.engine_inputs(inputs)?, &mut observe)?;
+        let large_inputs: Vec<_> = compiled.network.inputs.iter().map(|port| port.tensor).filter(|id| too_large.contains(id)).collect();
+        ensure!(!policy.narrows_ports || compiled.network.inputs.iter().chain(&compiled.network.outputs).all(|port| !too_large.contains(&port.tensor)), "a calibrated input or output is too large for --half-io");
+        // Constants are judged by themselves, without their node.
+        for layer in compiled.network.layers.iter().filter(|layer| !layer.inputs.is_empty()) {
+            if layer.outputs.iter().any(|id| too_large.contains(id)) || layer.inputs.iter().flatten().any(|id| large_inputs.contains(id)) {
+                policy.overflowing.insert(layer.source.to_string());
+            }
+        }
+        Ok(compiled.model_outputs(&outputs))
+    };
+    Executor::new(&outer).run(inputs, observed).map(drop)
+}
