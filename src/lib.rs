@@ -29,8 +29,8 @@ pub use trtforge_tensor::{DType, Tensor};
 pub use trtforge_tensorrt as tensorrt;
 pub use {
     trtforge_eval as eval, trtforge_fallback as fallback, trtforge_formats as formats,
-    trtforge_layers as layers, trtforge_logger as logger, trtforge_precision as precision, trtforge_runtime as runtime,
-    trtforge_verify as verify,
+    trtforge_layers as layers, trtforge_logger as logger, trtforge_precision as precision,
+    trtforge_runtime as runtime, trtforge_verify as verify,
 };
 
 #[cfg(feature = "cuda")]

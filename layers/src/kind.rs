@@ -163,7 +163,9 @@ impl LayerKind {
     pub fn weights(&self) -> Vec<&Tensor> {
         match self {
             Self::Constant(tensor) => vec![tensor],
-            Self::Convolution(own) | Self::Deconvolution(own) => own.kernel.iter().chain(&own.bias).collect(),
+            Self::Convolution(own) | Self::Deconvolution(own) => {
+                own.kernel.iter().chain(&own.bias).collect()
+            }
             Self::Scale { scale, shift, .. } => scale.iter().chain(shift).collect(),
             _ => Vec::new(),
         }

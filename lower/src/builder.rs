@@ -118,7 +118,8 @@ impl Builder {
             operands.push(input.map(|value| Operand { ty: value.ty(), elements }));
         }
         let types = infer(&kind, &operands)?;
-        if kind.region().is_none() && !is_large_transpose(&kind, inputs)
+        if kind.region().is_none()
+            && !is_large_transpose(&kind, inputs)
             && let Some(folded) = fold(&kind, inputs, &types)?
         {
             return Ok(folded);
@@ -212,7 +213,8 @@ fn fold(
 /// Such a matrix is as a rule a tied embedding, which the product that reads it can transpose.
 fn is_large_transpose(kind: &LayerKind, inputs: &[Option<&Value>]) -> bool {
     const LARGE_BYTES: usize = 4 << 20;
-    let is_large = |x: &Tensor| x.rank() == 2 && x.dtype().is_float() && x.bytes().len() >= LARGE_BYTES;
+    let is_large =
+        |x: &Tensor| x.rank() == 2 && x.dtype().is_float() && x.bytes().len() >= LARGE_BYTES;
     matches!(kind, LayerKind::Shuffle(own) if own.first.is_some() && own.reshape == trtforge_layers::Reshape::Keep)
         && inputs[0].and_then(Value::constant).is_some_and(is_large)
 }

@@ -30,7 +30,9 @@ fn largest_finite(tensor: &Tensor) -> f32 {
     // The bits of positive floats have their order, and integers compare faster.
     let sizes = tensor.to_f32();
     let bits = sizes.iter().map(|value| value.abs().to_bits());
-    f32::from_bits(bits.map(|own| if own < f32::INFINITY.to_bits() { own } else { 0 }).max().unwrap_or(0))
+    f32::from_bits(
+        bits.map(|own| if own < f32::INFINITY.to_bits() { own } else { 0 }).max().unwrap_or(0),
+    )
 }
 
 impl Policy {
@@ -51,7 +53,9 @@ impl Policy {
         let choices = choose::choose(network, self);
         let (mut kept, mut seen) = (BTreeMap::<_, Vec<_>>::new(), HashSet::new());
         for (layer, choice) in network.layers.iter().zip(&choices) {
-            if let choose::Choice::Keep(reason) = *choice && seen.insert((reason, &layer.source)) {
+            if let choose::Choice::Keep(reason) = *choice
+                && seen.insert((reason, &layer.source))
+            {
                 kept.entry(reason).or_default().push(layer.source.clone());
             }
         }

@@ -21,13 +21,21 @@ struct Rewriter<'n> {
 }
 
 pub(crate) fn rewrite(network: &mut Network, choices: &[Choice], policy: &Policy) {
-    let (layers, mut outputs) = (std::mem::take(&mut network.layers), std::mem::take(&mut network.outputs));
+    let (layers, mut outputs) =
+        (std::mem::take(&mut network.layers), std::mem::take(&mut network.outputs));
     let was_float32: Vec<_> = network.tensors.iter().map(|ty| ty.dtype == DType::Float32).collect();
     let port_type = if policy.narrows_ports { policy.dtype } else { DType::Float32 };
     for port in network.inputs.iter().filter(|port| was_float32[port.tensor.index()]) {
         network.tensors[port.tensor.index()].dtype = port_type;
     }
-    let mut rewriter = Rewriter { network, policy, was_float32, constants: HashMap::new(), casts: HashMap::new(), masks: HashMap::new() };
+    let mut rewriter = Rewriter {
+        network,
+        policy,
+        was_float32,
+        constants: HashMap::new(),
+        casts: HashMap::new(),
+        masks: HashMap::new(),
+    };
     let mut recurrences = Vec::new();
     for (layer, &choice) in layers.into_iter().zip(choices) {
         let is_recurrence = matches!(layer.kind, LayerKind::Recurrence(_));
@@ -37,7 +45,10 @@ pub(crate) fn rewrite(network: &mut Network, choices: &[Choice], policy: &Policy
     // A recurrence's next value is computed after it, so its type is known only now.
     for index in recurrences {
         let Layer { inputs, source, .. } = rewriter.network.layers[index].clone();
-        rewriter.network.layers[index].inputs = inputs.iter().map(|id| id.map(|id| rewriter.in_type(id, DType::Float32, &source))).collect();
+        rewriter.network.layers[index].inputs = inputs
+            .iter()
+            .map(|id| id.map(|id| rewriter.in_type(id, DType::Float32, &source)))
+            .collect();
     }
     for port in &mut outputs {
         port.tensor = rewriter.in_type(port.tensor, port_type, &port.name.as_str().into());
@@ -49,7 +60,9 @@ pub(crate) fn rewrite(network: &mut Network, choices: &[Choice], policy: &Policy
 impl Rewriter<'_> {
     fn add(&mut self, mut layer: Layer, choice: Choice) {
         let dtype = if choice == Choice::Narrow { self.policy.dtype } else { DType::Float32 };
-        if let (LayerKind::Attention(_), Choice::Narrow, Some(Some(mask))) = (&layer.kind, choice, layer.inputs.get_mut(3)) {
+        if let (LayerKind::Attention(_), Choice::Narrow, Some(Some(mask))) =
+            (&layer.kind, choice, layer.inputs.get_mut(3))
+        {
             *mask = self.clamped(*mask, &layer.source);
         }
         for id in layer.inputs.iter_mut().flatten() {
@@ -61,7 +74,9 @@ impl Rewriter<'_> {
         }
         if choice == Choice::Narrow {
             let weights = match &mut layer.kind {
-                LayerKind::Convolution(own) | LayerKind::Deconvolution(own) => vec![&mut own.kernel, &mut own.bias],
+                LayerKind::Convolution(own) | LayerKind::Deconvolution(own) => {
+                    vec![&mut own.kernel, &mut own.bias]
+                }
                 LayerKind::Scale { scale, shift, .. } => vec![scale, shift],
                 _ => Vec::new(),
             };
@@ -73,11 +88,22 @@ impl Rewriter<'_> {
         self.network.layers.push(layer);
     }
 
-    fn emit(&mut self, kind: LayerKind, inputs: &[TensorId], ty: TensorType, source: &Arc<str>) -> TensorId {
+    fn emit(
+        &mut self,
+        kind: LayerKind,
+        inputs: &[TensorId],
+        ty: TensorType,
+        source: &Arc<str>,
+    ) -> TensorId {
         self.was_float32.push(true);
         let output = self.network.add_tensor(ty);
         let inputs = inputs.iter().copied().map(Some).collect();
-        self.network.layers.push(Layer { kind, inputs, outputs: vec![output], source: source.clone() });
+        self.network.layers.push(Layer {
+            kind,
+            inputs,
+            outputs: vec![output],
+            source: source.clone(),
+        });
         output
     }
 
@@ -105,9 +131,16 @@ impl Rewriter<'_> {
         if let Some(&clamped) = self.masks.get(&mask) {
             return clamped;
         }
-        let floor = Tensor::from_f32(DType::Float32, &vec![1; ty.shape.len()], vec![-self.policy.limit()]);
-        let floor = self.emit(LayerKind::Constant(floor.clone()), &[], TensorType::of(&floor), source);
-        let clamped = self.emit(LayerKind::ElementWise(ElementWiseOperation::Max), &[mask, floor], ty, source);
+        let floor =
+            Tensor::from_f32(DType::Float32, &vec![1; ty.shape.len()], vec![-self.policy.limit()]);
+        let floor =
+            self.emit(LayerKind::Constant(floor.clone()), &[], TensorType::of(&floor), source);
+        let clamped = self.emit(
+            LayerKind::ElementWise(ElementWiseOperation::Max),
+            &[mask, floor],
+            ty,
+            source,
+        );
         *self.masks.entry(mask).or_insert(clamped)
     }
 }

@@ -23,11 +23,16 @@ impl CacheKey {
     pub fn new(network: &Network, builder: &str) -> Self {
         let _span = tracing::debug_span!("hash network").entered();
         let mut hasher = blake3::Hasher::new();
-        let mut add = |bytes: &[u8]| _ = hasher.update(&bytes.len().to_le_bytes()).update_rayon(bytes);
+        let mut add =
+            |bytes: &[u8]| _ = hasher.update(&bytes.len().to_le_bytes()).update_rayon(bytes);
         for text in [env!("CARGO_PKG_VERSION"), builder, &network.to_string()] {
             add(text.as_bytes());
         }
-        network.layers.iter().flat_map(|layer| layer.kind.weights()).for_each(|tensor| add(tensor.bytes()));
+        network
+            .layers
+            .iter()
+            .flat_map(|layer| layer.kind.weights())
+            .for_each(|tensor| add(tensor.bytes()));
         Self(hasher.finalize())
     }
 
@@ -64,14 +69,18 @@ impl EngineCache {
     pub fn record<'c, W: Write>(&'c self, key: CacheKey, output: W) -> Recorder<'c, W> {
         // Engines hold a model's weights, which are not for other users.
         let folder = DirBuilder::new().recursive(true).mode(0o700).create(&self.folder);
-        let entry = folder.and_then(|()| OutputFile::create(&self.path(key), &[]).map_err(io::Error::other));
+        let entry = folder
+            .and_then(|()| OutputFile::create(&self.path(key), &[]).map_err(io::Error::other));
         Recorder { cache: self, output, entry, hasher: key.hasher() }
     }
 
     /// Removes the entries that were used longest ago, until the rest fit.
     fn evict(&self) -> io::Result<()> {
         let describe = |entry: fs::DirEntry| {
-            let metadata = entry.metadata().ok().filter(|_| entry.path().extension().is_some_and(|own| own == EXTENSION))?;
+            let metadata = entry
+                .metadata()
+                .ok()
+                .filter(|_| entry.path().extension().is_some_and(|own| own == EXTENSION))?;
             Some((metadata.modified().ok()?, metadata.len(), entry.path()))
         };
         let mut entries: Vec<_> = self.folder.read_dir()?.flatten().filter_map(describe).collect();

@@ -29,7 +29,8 @@ impl Args {
 /// `None` if the engine is for this machine's GPU, and that cannot be told.
 #[cfg(feature = "tensorrt")]
 pub fn key(network: &Network, options: &BuildOptions, library: &Library) -> Option<CacheKey> {
-    let is_local = library.version.product != Product::Rtx || options.targets.contains(&Target::Current);
+    let is_local =
+        library.version.product != Product::Rtx || options.targets.contains(&Target::Current);
     let gpus = if is_local { super::doctor::gpus().ok()? } else { String::new() };
     // Builds of one version can differ, and so can the libraries for CUDA 12 and 13.
     let size = library.path.metadata().map(|file| file.len()).ok();

@@ -11,11 +11,11 @@ use trtforge_layers::Network;
 use trtforge_tensorrt::{BuildOptions, Error, Library, Session, Target};
 
 use super::precision::Precision;
-use super::terminal::note;
-use trtforge_runtime::EngineCache;
 use super::progress::Bars;
+use super::terminal::note;
 use super::{Environment, cache, model, split};
 use crate::{Compiled, Model, Profile, Unbounded};
+use trtforge_runtime::EngineCache;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Purpose {
@@ -108,7 +108,10 @@ impl<'e> Job<'e> {
                 let mut recorder = cache.record(key, plan);
                 let times = self.run_builder(&mut recorder)?;
                 if let Err(error) = recorder.finish() {
-                    note(format_args!("note: the engine is not cached in {}: {error}", cache.folder.display()));
+                    note(format_args!(
+                        "note: the engine is not cached in {}: {error}",
+                        cache.folder.display()
+                    ));
                 }
                 times
             }
@@ -189,8 +192,8 @@ impl Built {
                     .build(&mut engine)?;
                 (times.convert, times.build) =
                     (times.convert + own.convert, times.build + own.build);
-times.is_cached &= own.is_cached;
-Ok(engine.into())
+                times.is_cached &= own.is_cached;
+                Ok(engine.into())
             };
             let rejected: Rejected = match plan.segments.iter().map(build).collect() {
                 Ok(engines) => return Ok(Self { plan, engines, times }),

@@ -62,8 +62,8 @@ impl Environment {
             .map(|path| Run::start(Factories::global(), &Options::default()).map(|run| (path, run)))
             .transpose()?;
         Ok(Self {
-#[cfg(feature = "tensorrt")]
-is_timing: false.into(),
+            #[cfg(feature = "tensorrt")]
+            is_timing: false.into(),
             logger,
             trace,
             costs: args.costs.into(),

@@ -4,7 +4,6 @@ mod bench;
 mod build;
 mod cache;
 mod check;
-mod precision;
 mod doctor;
 #[cfg(feature = "tensorrt")]
 mod engine;
@@ -14,6 +13,7 @@ mod gpu;
 mod logging;
 mod model;
 mod ops;
+mod precision;
 mod program;
 #[cfg(feature = "tensorrt")]
 mod progress;
@@ -74,6 +74,8 @@ enum Status {
 
 /// Runs the command line of the current process, with every registered converter and logger.
 pub fn main() -> ExitCode {
+    #[cfg(target_env = "gnu")]
+    return_large_blocks_at_once();
     let status = dispatch(Cli::parse()).unwrap_or_else(|error| {
         terminal::note(format_args!("error: {error:#}"));
         let status = status_of(&error);
@@ -83,6 +85,14 @@ pub fn main() -> ExitCode {
         status
     });
     ExitCode::from(status as u8)
+}
+
+/// By default, glibc comes to keep blocks of up to 32 MB, and the builder frees many of those.
+#[cfg(target_env = "gnu")]
+#[expect(unsafe_code)]
+fn return_large_blocks_at_once() {
+    // SAFETY: it only sets a parameter of the allocator.
+    unsafe { libc::mallopt(libc::M_MMAP_THRESHOLD, 1 << 20) };
 }
 
 fn dispatch(cli: Cli) -> Result<Status> {

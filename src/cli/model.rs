@@ -15,8 +15,8 @@ use {
 
 use super::Environment;
 use super::precision::{self, Kept};
-use trtforge_precision::Policy;
 use crate::{Compiled, Model, Options, Profile, ShapeOptions, Unbounded};
+use trtforge_precision::Policy;
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -30,7 +30,7 @@ pub struct Args {
     /// A named length (8) or its range (1:8:32), in every input that has it
     #[arg(long = "dim", value_name = "SYMBOL=N|SYMBOL=MIN:OPT:MAX")]
     dims: Vec<Named<Range<usize>>>,
-#[command(flatten)]
+    #[command(flatten)]
     pub precision: precision::Args,
     /// Made when the model is first read, since calibrating is slow.
     #[arg(skip)]
@@ -115,7 +115,7 @@ impl Args {
         environment: &Environment,
     ) -> Result<Compiled> {
         let converters = crate::converters()?;
-environment.measure("convert", || {
+        environment.measure("convert", || {
             let mut compiled = crate::compile(model, profile, self.options(), converters)?;
             self.narrow(&mut compiled);
             Ok(compiled)

@@ -29,7 +29,13 @@ pub enum Precision {
 #[group(skip)]
 pub struct Args {
     /// The arithmetic that the engine may use
-    #[arg(long = "precision", value_name = "PRECISION", value_enum, default_value = "fp32", help_heading = "Precision")]
+    #[arg(
+        long = "precision",
+        value_name = "PRECISION",
+        value_enum,
+        default_value = "fp32",
+        help_heading = "Precision"
+    )]
     pub level: Precision,
     /// Keep in float32 what overflows on these inputs: a folder as for `run`, or a folder of those
     #[arg(long, value_name = "DIR", help_heading = "Precision")]
@@ -63,40 +69,77 @@ impl Args {
 
     pub fn policy(&self, model: &Model, args: &model::Args) -> Result<Option<Policy>> {
         let Some(dtype) = self.half_type() else {
-            let is_plain = self.calibrate.is_none() && self.fp32_node.is_empty() && self.fp32_op.is_empty() && !self.half_io;
-            ensure!(is_plain, "--calibrate, --fp32-node, --fp32-op and --half-io need --precision fp16 or bf16");
+            let is_plain = self.calibrate.is_none()
+                && self.fp32_node.is_empty()
+                && self.fp32_op.is_empty()
+                && !self.half_io;
+            ensure!(
+                is_plain,
+                "--calibrate, --fp32-node, --fp32-op and --half-io need --precision fp16 or bf16"
+            );
             return Ok(None);
         };
-        let mut policy = Policy { pinned: self.pinned(model)?, narrows_ports: self.half_io, ..Policy::new(dtype) };
+        let mut policy = Policy {
+            pinned: self.pinned(model)?,
+            narrows_ports: self.half_io,
+            ..Policy::new(dtype)
+        };
         if let Some(folder) = &self.calibrate {
-            for sample in samples(folder).with_context(|| format!("cannot read {}", folder.display()))? {
-                calibrate(model, &read_inputs(&sample, &model.names(&model.graph.inputs))?, args, &mut policy)?;
+            for sample in
+                samples(folder).with_context(|| format!("cannot read {}", folder.display()))?
+            {
+                calibrate(
+                    model,
+                    &read_inputs(&sample, &model.names(&model.graph.inputs))?,
+                    args,
+                    &mut policy,
+                )?;
             }
         }
         Ok(Some(policy))
     }
 
     fn pinned(&self, model: &Model) -> Result<HashSet<String>> {
-        let find = |kind: &String| OpKinds::global().find(kind).with_context(|| format!("`{kind}` is no operator and no family; `trtforge ops` lists both"));
+        let find = |kind: &String| {
+            OpKinds::global().find(kind).with_context(|| {
+                format!("`{kind}` is no operator and no family; `trtforge ops` lists both")
+            })
+        };
         crate::converters()?;
-        let (nodes, kinds) = (all_nodes(&model.graph), self.fp32_op.iter().map(find).collect::<Result<Vec<_>>>()?);
+        let (nodes, kinds) =
+            (all_nodes(&model.graph), self.fp32_op.iter().map(find).collect::<Result<Vec<_>>>()?);
         for name in &self.fp32_node {
-            ensure!(nodes.iter().any(|node| node.name == *name), "the model has no node `{name}` to keep in float32");
+            ensure!(
+                nodes.iter().any(|node| node.name == *name),
+                "the model has no node `{name}` to keep in float32"
+            );
         }
-        let is_pinned = |node: &&Node| self.fp32_node.contains(&node.name) || kinds.iter().any(|&kind| node.kind.derives_from(kind));
-        let with_subgraphs = nodes.into_iter().filter(is_pinned).flat_map(|node| node.subgraphs().flat_map(all_nodes).chain([node]));
+        let is_pinned = |node: &&Node| {
+            self.fp32_node.contains(&node.name)
+                || kinds.iter().any(|&kind| node.kind.derives_from(kind))
+        };
+        let with_subgraphs = nodes
+            .into_iter()
+            .filter(is_pinned)
+            .flat_map(|node| node.subgraphs().flat_map(all_nodes).chain([node]));
         Ok(with_subgraphs.map(|node| node.name.clone()).collect())
     }
 }
 
 fn samples(folder: &Path) -> std::io::Result<Vec<PathBuf>> {
-    let mut folders = folder.read_dir()?.map(|entry| Ok(entry?.path())).collect::<std::io::Result<Vec<_>>>()?;
+    let mut folders =
+        folder.read_dir()?.map(|entry| Ok(entry?.path())).collect::<std::io::Result<Vec<_>>>()?;
     folders.retain(|path| path.is_dir());
     Ok(if folders.is_empty() { vec![folder.to_owned()] } else { folders })
 }
 
 /// Runs the model in float32, and notes the nodes that give or take too large a value.
-fn calibrate(model: &Model, inputs: &[Tensor], args: &model::Args, policy: &mut Policy) -> Result<()> {
+fn calibrate(
+    model: &Model,
+    inputs: &[Tensor],
+    args: &model::Args,
+    policy: &mut Policy,
+) -> Result<()> {
     let profile = args.profile(model, Unbounded::From(inputs))?;
     let (outer, segments): (_, Vec<Compiled>) = if args.fallback {
         let plan = Plan::new(model, profile, &args.request(model)?)?;
@@ -107,13 +150,35 @@ fn calibrate(model: &Model, inputs: &[Tensor], args: &model::Args, policy: &mut 
     };
     let observed = |number: usize, inputs: &[Tensor]| -> Result<_> {
         let (compiled, mut too_large) = (&segments[number], HashSet::new());
-        let mut observe = |id, tensor: &Tensor| too_large.extend(policy.overflows(tensor).then_some(id));
-        let outputs = trtforge_eval::run_observed(&compiled.network, &compiled.engine_inputs(inputs)?, &mut observe)?;
-        let large_inputs: Vec<_> = compiled.network.inputs.iter().map(|port| port.tensor).filter(|id| too_large.contains(id)).collect();
-        ensure!(!policy.narrows_ports || compiled.network.inputs.iter().chain(&compiled.network.outputs).all(|port| !too_large.contains(&port.tensor)), "a calibrated input or output is too large for --half-io");
+        let mut observe =
+            |id, tensor: &Tensor| too_large.extend(policy.overflows(tensor).then_some(id));
+        let outputs = trtforge_eval::run_observed(
+            &compiled.network,
+            &compiled.engine_inputs(inputs)?,
+            &mut observe,
+        )?;
+        let large_inputs: Vec<_> = compiled
+            .network
+            .inputs
+            .iter()
+            .map(|port| port.tensor)
+            .filter(|id| too_large.contains(id))
+            .collect();
+        ensure!(
+            !policy.narrows_ports
+                || compiled
+                    .network
+                    .inputs
+                    .iter()
+                    .chain(&compiled.network.outputs)
+                    .all(|port| !too_large.contains(&port.tensor)),
+            "a calibrated input or output is too large for --half-io"
+        );
         // Constants are judged by themselves, without their node.
         for layer in compiled.network.layers.iter().filter(|layer| !layer.inputs.is_empty()) {
-            if layer.outputs.iter().any(|id| too_large.contains(id)) || layer.inputs.iter().flatten().any(|id| large_inputs.contains(id)) {
+            if layer.outputs.iter().any(|id| too_large.contains(id))
+                || layer.inputs.iter().flatten().any(|id| large_inputs.contains(id))
+            {
                 policy.overflowing.insert(layer.source.to_string());
             }
         }

@@ -113,7 +113,9 @@ impl Program {
             return Ok(Self::whole(compiled, vec![engine.into()]));
         }
         Ok(match args.fallback {
-            true => Self::split(split::plan(model, profile, &request, args, environment)?, Vec::new()),
+            true => {
+                Self::split(split::plan(model, profile, &request, args, environment)?, Vec::new())
+            }
             false => Self::whole(args.compile(model, profile, environment)?, Vec::new()),
         })
     }

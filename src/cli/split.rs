@@ -17,11 +17,12 @@ const NAMES_SHOWN: usize = 5;
 pub fn plan(
     model: &Model,
     profile: Profile,
-    request: &Request, args: &model::Args,
+    request: &Request,
+    args: &model::Args,
     environment: &Environment,
 ) -> Result<Plan> {
     let mut plan = environment.measure("convert", || Plan::new(model, profile, request))?;
-plan.segments.iter_mut().for_each(|segment| _ = args.narrow(&mut segment.compiled));
+    plan.segments.iter_mut().for_each(|segment| _ = args.narrow(&mut segment.compiled));
     if !plan.departures().is_empty() {
         Library::load()?;
     }
@@ -72,7 +73,7 @@ pub fn explanation(plan: &Plan) -> Vec<String> {
         });
         lines.push(format!("On ONNX Runtime, since {}:", departure.reason));
         for (operator, names) in by_operator {
-lines.push(format!("  {operator}: {}", some_of(&names)));
+            lines.push(format!("  {operator}: {}", some_of(&names)));
         }
     }
     let is_affected = plan.departures().keys().any(|departure| departure.cause == Cause::Tied);

@@ -57,9 +57,16 @@ pub fn run(args: &Args, environment: &Environment) -> Result<Status> {
     program.explain();
     // The file itself, so that a fault of our reader's shows too.
     let mut reference = Session::open(&args.model.path, Use::Reference)?;
-    let rounds_products = args.model.precision.level == Precision::Tf32 && args.device == Device::Gpu;
-    let mut tolerance =
-        Tolerance::of(&model, args.model.precision.half_type().unwrap_or(if rounds_products { DType::Float16 } else { DType::Float32 }));
+    let rounds_products =
+        args.model.precision.level == Precision::Tf32 && args.device == Device::Gpu;
+    let mut tolerance = Tolerance::of(
+        &model,
+        args.model.precision.half_type().unwrap_or(if rounds_products {
+            DType::Float16
+        } else {
+            DType::Float32
+        }),
+    );
     tolerance.limit = args.tolerance.unwrap_or(tolerance.limit);
 
     for inputs in input_sets {

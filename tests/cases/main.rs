@@ -111,11 +111,12 @@ fn evaluate_and_build(case: &Case, compiled: &Compiled, only_define: bool) -> Re
 }
 
 fn random_case(_: &str, case: Case) -> Result<()> {
-    evaluate_and_build(
-        &case,
-        &case.compile(case.profile()?)?.map_err(|refusal| anyhow!(refusal))?,
-        false,
-    )
+    let mut compiled = case.compile(case.profile()?)?.map_err(|refusal| anyhow!(refusal))?;
+    evaluate_and_build(&case, &compiled, false)?;
+    // Whatever the layers, their 16-bit form must be a network that TensorRT and the evaluator take.
+    trtforge::precision::Policy::new(trtforge::DType::Float16).apply(&mut compiled.network);
+    compiled.run_on_cpu(&case.data_sets[0].inputs).context("in float16")?;
+    build(&compiled, true).context("in float16")
 }
 
 /// What can be known without a GPU of a model that is timed on one.

@@ -5,9 +5,12 @@ mod bad_input;
 mod bench;
 #[cfg(feature = "tensorrt")]
 mod build;
+mod cache;
 mod commands;
 mod fallback;
 mod folding;
+mod half_precision;
+mod patterns;
 mod reader;
 mod registry;
 mod segments;

@@ -35,6 +35,15 @@ pub fn int_attribute(name: &str, i: i64) -> proto::Attribute {
     }
 }
 
+pub fn ints_attribute(name: &str, ints: &[i64]) -> proto::Attribute {
+    proto::Attribute {
+        name: name.into(),
+        ints: ints.into(),
+        r#type: AttributeType::Ints as i32,
+        ..Default::default()
+    }
+}
+
 pub fn float_attribute(name: &str, f: f32) -> proto::Attribute {
     proto::Attribute {
         name: name.into(),
@@ -208,7 +217,10 @@ impl Folder {
     /// `arguments` are separated by spaces.
     pub fn command_of(&self, program: impl AsRef<OsStr>, arguments: &str) -> Command {
         let mut command = Command::new(program);
-        command.args(arguments.split(' ')).current_dir(self.0.path()).env("XDG_CACHE_HOME", self.path("cache"));
+        command
+            .args(arguments.split(' '))
+            .current_dir(self.0.path())
+            .env("XDG_CACHE_HOME", self.path("cache"));
         command
     }
 

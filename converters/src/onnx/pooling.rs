@@ -159,7 +159,8 @@ fn max_pool(op: &Op, b: &Builder) -> Result<[Option<Value>; 2]> {
 }
 
 pub(crate) fn average(op: &Op, b: &Builder, x: &Value) -> Result<Value> {
-    let (mut pool, includes_padding) = (Pool::read(op, b, x)?, op.attribute_or("count_include_pad", false)?);
+    let (mut pool, includes_padding) =
+        (Pool::read(op, b, x)?, op.attribute_or("count_include_pad", false)?);
     // Undilated, the part of a window that overhangs the padding does not count, as in PyTorch.
     // Dilated, which PyTorch lacks, it counts in ONNX's tests, though not in ONNX Runtime.
     if includes_padding && pool.window.dilation.iter().any(|&step| step > 1) {

@@ -1,6 +1,8 @@
 //! Operations that combine the elements along axes.
 
-use trtforge_layers::{LayerKind, MAX_TOP_K, MatrixOperation, ReduceOperation, Reshape, Shuffle, TopKOperation};
+use trtforge_layers::{
+    LayerKind, MAX_TOP_K, MatrixOperation, ReduceOperation, Reshape, Shuffle, TopKOperation,
+};
 use trtforge_tensor::{DType, Dim};
 
 use crate::{Builder, Result, Span, Value, require};
@@ -148,7 +150,18 @@ impl Builder {
 
     /// What `x` is made from, if that only swaps the last two axes.
     fn before_matrix_transpose(&self, x: &Value) -> Option<Value> {
-        let (LayerKind::Shuffle(Shuffle { first: Some(mut order), reshape: Reshape::Keep, second: None, .. }), mut inputs) = self.producer(x)? else { return None };
+        let (
+            LayerKind::Shuffle(Shuffle {
+                first: Some(mut order),
+                reshape: Reshape::Keep,
+                second: None,
+                ..
+            }),
+            mut inputs,
+        ) = self.producer(x)?
+        else {
+            return None;
+        };
         order.swap(x.rank() - 2, x.rank() - 1);
         inputs.pop().filter(|source| order.is_sorted() && source.dtype == x.dtype)
     }
@@ -183,7 +196,8 @@ impl Builder {
         let batch_rank = a.rank().max(b.rank()).saturating_sub(2);
         let operand = |x: &Value, transposed: bool| -> Result<_> {
             let untransposed = self.before_matrix_transpose(x);
-            let (x, transposed) = untransposed.as_ref().map_or((x, transposed), |x| (x, !transposed));
+            let (x, transposed) =
+                untransposed.as_ref().map_or((x, transposed), |x| (x, !transposed));
             Ok(match (x.rank(), transposed) {
                 (1, _) => (self.with_rank(x, batch_rank + 1)?, MatrixOperation::Vector),
                 (_, true) => (self.with_rank(x, batch_rank + 2)?, MatrixOperation::Transpose),

@@ -1,7 +1,9 @@
 //! `softmax(query · keyᵀ · scale + mask) · value`, on `[batch, heads, tokens, width]`.
 
 use trtforge_layers::ElementWiseOperation::Sum;
-use trtforge_layers::{CausalMaskKind, LayerKind, MatrixOperation, ReduceOperation, Shuffle, UnaryOperation};
+use trtforge_layers::{
+    CausalMaskKind, LayerKind, MatrixOperation, ReduceOperation, Shuffle, UnaryOperation,
+};
 use trtforge_tensor::Dim;
 
 use super::{Fused, either_order, is_same};
@@ -17,10 +19,20 @@ struct Scores {
 impl Builder {
     pub(super) fn attention(&self, weights: &Value, value: &Value) -> Fused {
         let guarded = self.with_zeros_for_nan(weights);
-        let (LayerKind::SoftMax { axis: 3 }, inputs) = self.producer(guarded.as_ref().unwrap_or(weights))? else { return None };
-        let masked = || either_order(self.operands(&inputs[0], Sum)?.each_ref(), |product, mask| Some((self.scores(product)?, Some(mask.clone()))));
-        let (scores, mask) = self.scores(&inputs[0]).map(|scores| (scores, None)).or_else(masked)?;
-        let ([batch, heads, tokens, width], [.., key_count, _]) = (scores.query.dims().ok()?, value.dims::<4>().ok()?);
+        let (LayerKind::SoftMax { axis: 3 }, inputs) =
+            self.producer(guarded.as_ref().unwrap_or(weights))?
+        else {
+            return None;
+        };
+        let masked = || {
+            either_order(self.operands(&inputs[0], Sum)?.each_ref(), |product, mask| {
+                Some((self.scores(product)?, Some(mask.clone())))
+            })
+        };
+        let (scores, mask) =
+            self.scores(&inputs[0]).map(|scores| (scores, None)).or_else(masked)?;
+        let ([batch, heads, tokens, width], [.., key_count, _]) =
+            (scores.query.dims().ok()?, value.dims::<4>().ok()?);
         let key_shape = match scores.key_operation {
             MatrixOperation::Transpose => [&batch, &heads, &key_count, &width],
             _ => [&batch, &heads, &width, &key_count],
@@ -32,10 +44,17 @@ impl Builder {
             && tokens.is_at_least(1)
             && key_count.is_at_least(1);
         fits.then(|| {
-            let mask = mask.map(|mask| self.expand(&mask, &[tokens, key_count]).map(|whole| (mask, whole))).transpose()?;
+            let mask = mask
+                .map(|mask| self.expand(&mask, &[tokens, key_count]).map(|whole| (mask, whole)))
+                .transpose()?;
             let result = self.attend(scores, value, mask.as_ref().map(|(_, whole)| whole))?;
-            let Some((mask, _)) = mask.filter(|(mask, _)| guarded.is_some() && !self.is_finite(mask)) else { return Ok(result) };
-            let is_blind = self.equal(self.reduce(ReduceOperation::Max, &mask, &[3], true)?, f64::NEG_INFINITY)?;
+            let Some((mask, _)) =
+                mask.filter(|(mask, _)| guarded.is_some() && !self.is_finite(mask))
+            else {
+                return Ok(result);
+            };
+            let is_blind = self
+                .equal(self.reduce(ReduceOperation::Max, &mask, &[3], true)?, f64::NEG_INFINITY)?;
             self.select(&is_blind, 0, result)
         })
     }
@@ -56,7 +75,11 @@ impl Builder {
 
     fn scores(&self, value: &Value) -> Option<Scores> {
         let (product, scale) = self.scaled(value);
-        let (LayerKind::MatrixMultiply(MatrixOperation::None, key_operation), inputs) = self.producer(&product)? else { return None };
+        let (LayerKind::MatrixMultiply(MatrixOperation::None, key_operation), inputs) =
+            self.producer(&product)?
+        else {
+            return None;
+        };
         let [query, key] = inputs.try_into().ok()?;
         Some(Scores { query, key, key_operation, scale })
     }
@@ -75,10 +98,20 @@ impl Builder {
 
     /// PyTorch transposes the keys with their batch and heads merged into one axis.
     fn before_batched_transpose(&self, transposed: &Value) -> Option<Value> {
-        let (LayerKind::Shuffle(Shuffle { first: None, second: None, .. }), outer) = self.producer(transposed)? else { return None };
-        let (LayerKind::Shuffle(Shuffle { first: None, second: Some(order), .. }), inner) = self.producer(&outer[0])? else { return None };
+        let (LayerKind::Shuffle(Shuffle { first: None, second: None, .. }), outer) =
+            self.producer(transposed)?
+        else {
+            return None;
+        };
+        let (LayerKind::Shuffle(Shuffle { first: None, second: Some(order), .. }), inner) =
+            self.producer(&outer[0])?
+        else {
+            return None;
+        };
         let [batch, heads, width, tokens] = transposed.dims().ok()?;
-        let is_match = order == [0, 2, 1] && outer[0].shape()[1..].iter().eq([&width, &tokens]) && inner[0].shape() == [batch, heads, tokens, width];
+        let is_match = order == [0, 2, 1]
+            && outer[0].shape()[1..].iter().eq([&width, &tokens])
+            && inner[0].shape() == [batch, heads, tokens, width];
         is_match.then(|| inner[0].clone())
     }
 }

@@ -39,12 +39,20 @@ impl Builder {
         }
         match kind {
             LayerKind::ElementWise(Prod) => (self.gelu(pair))
-                .or_else(|| either_order(pair, |x, inverse| self.layer_norm(x, &self.argument(inverse, UnaryOperation::Recip)?)))
+                .or_else(|| {
+                    either_order(pair, |x, inverse| {
+                        self.layer_norm(x, &self.argument(inverse, UnaryOperation::Recip)?)
+                    })
+                })
                 .or_else(|| either_order(pair, |x, scale| self.absorb_parameter(x, scale, 1))),
             LayerKind::ElementWise(Div) => self.layer_norm(pair[0], pair[1]),
-            LayerKind::ElementWise(Sum) => either_order(pair, |x, bias| self.absorb_parameter(x, bias, 2))
-                .or_else(|| either_order(pair, |straight, turned| self.rotary(straight, turned))),
-            LayerKind::MatrixMultiply(MatrixOperation::None, MatrixOperation::None) => self.attention(pair[0], pair[1]),
+            LayerKind::ElementWise(Sum) => either_order(pair, |x, bias| {
+                self.absorb_parameter(x, bias, 2)
+            })
+            .or_else(|| either_order(pair, |straight, turned| self.rotary(straight, turned))),
+            LayerKind::MatrixMultiply(MatrixOperation::None, MatrixOperation::None) => {
+                self.attention(pair[0], pair[1])
+            }
             _ => None,
         }
     }
@@ -73,11 +81,17 @@ impl Builder {
     }
 
     fn is_power(&self, value: &Value, base: &Value, exponent: u32) -> bool {
-        let is_product = |[a, b]: [Value; 2]| either_order([&a, &b], |a, b| (is_same(a, base) && self.is_power(b, base, exponent - 1)).then_some(())).is_some();
+        let is_product = |[a, b]: [Value; 2]| {
+            either_order([&a, &b], |a, b| {
+                (is_same(a, base) && self.is_power(b, base, exponent - 1)).then_some(())
+            })
+            .is_some()
+        };
         match exponent {
             1 => is_same(value, base),
             _ => {
-                self.with_number(value, ElementWiseOperation::Pow).is_some_and(|(x, power)| is_same(&x, base) && power == exponent.into())
+                self.with_number(value, ElementWiseOperation::Pow)
+                    .is_some_and(|(x, power)| is_same(&x, base) && power == exponent.into())
                     || self.operands(value, Prod).is_some_and(is_product)
             }
         }

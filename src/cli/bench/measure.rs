@@ -16,7 +16,7 @@ use crate::{Profile, Unbounded};
 pub fn run(args: &Args, environment: &Environment) -> Result<Status> {
     environment.protect(args.baseline.iter().chain([&args.model.path]).cloned());
     let baseline = args.baseline.as_deref().map(Results::read).transpose()?;
-environment.is_timing.set(true);
+    environment.is_timing.set(true);
     environment.default_costs(&["cpu", "wall"]);
     let mut results = Results::new(&args.model.path);
 
@@ -141,7 +141,9 @@ fn time_builds(
     }
     results.setup.extend(
         args.model
-            .precision.level.to_possible_value()
+            .precision
+            .level
+            .to_possible_value()
             .map(|value| ("precision".into(), value.get_name().into())),
     );
     results.add_timing("convert", &converts);

@@ -27,7 +27,8 @@ pub fn run(args: &Args, environment: &Environment) -> Result<Status> {
     let Written { output, report, layers, times } = write(args, environment)?;
     let (bytes, version) = (output.commit()?, Library::load()?.version);
     let (convert_s, build_s) = (times.convert.as_secs_f64(), times.build.as_secs_f64());
-    let origin = if times.is_cached { "taken from the cache".into() } else { format!("built by {version}") };
+    let origin =
+        if times.is_cached { "taken from the cache".into() } else { format!("built by {version}") };
     if let Some(report) = report {
         let figures = serde_json::json!({
             "convert_s": convert_s,
@@ -59,7 +60,9 @@ fn create_files(
 fn write_engine(args: &Args, environment: &Environment) -> Result<Written> {
     let job = Job::start(&args.model, Purpose::Shipping, environment)?;
     let (mut output, report) = create_files(args, environment)?;
-    for (name, own, widened) in job.compiled.widened_ports().into_iter().filter(|port| port.1 != crate::DType::Float32) {
+    for (name, own, widened) in
+        job.compiled.widened_ports().into_iter().filter(|port| port.1 != crate::DType::Float32)
+    {
         note(format_args!(
             "note: TensorRT has no {own} inputs or outputs, so `{name}` is {widened} in the engine"
         ));

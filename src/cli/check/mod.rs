@@ -10,13 +10,13 @@ use serde_json::{Value, json};
 use trtforge_fallback::{Cause, Plan};
 use trtforge_runtime::{Refused, StaticCost};
 
-use std::sync::Arc;
-use trtforge_precision::Reason;
 use super::precision::Kept;
 use super::terminal::{say, say_json};
 use super::units::{bytes, flops};
 use super::{Environment, Status, model, split};
 use crate::{Compiled, Error, Unbounded};
+use std::sync::Arc;
+use trtforge_precision::Reason;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -38,9 +38,12 @@ pub fn run(args: &Args, environment: &Environment) -> Result<Status> {
     let (nodes, profile) =
         (model.graph.node_count(), args.model.profile(&model, Unbounded::Allow)?);
     let request = args.model.request(&model)?;
-    let mut plan = environment.measure("convert", || Plan::new(&model, profile.clone(), &request))?;
+    let mut plan =
+        environment.measure("convert", || Plan::new(&model, profile.clone(), &request))?;
     let mut kept = Kept::new();
-    for (reason, nodes) in plan.segments.iter_mut().flat_map(|segment| args.model.narrow(&mut segment.compiled)) {
+    for (reason, nodes) in
+        plan.segments.iter_mut().flat_map(|segment| args.model.narrow(&mut segment.compiled))
+    {
         kept.entry(reason).or_default().extend(nodes);
     }
     if let Some(path) = &args.html {
@@ -57,8 +60,12 @@ pub fn run(args: &Args, environment: &Environment) -> Result<Status> {
         },
     };
     match &whole {
-        Ok(compiled) if args.json => say_json(&with_split(converted_json(nodes, compiled), &plan, &kept))?,
-        Err(refused) if args.json => say_json(&with_split(refused_json(nodes, refused), &plan, &kept))?,
+        Ok(compiled) if args.json => {
+            say_json(&with_split(converted_json(nodes, compiled), &plan, &kept))?
+        }
+        Err(refused) if args.json => {
+            say_json(&with_split(refused_json(nodes, refused), &plan, &kept))?
+        }
         Ok(compiled) if args.layers => say(compiled.network.to_string().trim_end())?,
         Err(_) if args.layers && args.model.fallback => {
             plan.segments.iter().try_for_each(|segment| {

@@ -64,7 +64,7 @@ def max_pool(d):
 @kind
 def average_pool(d):
     x, attributes = pooled(d)
-    # With all three, ONNX Runtime and ONNX's reference disagree, and trtforge refuses.
+    # With all three, ONNX Runtime departs from ONNX's tests.
     is_ambiguous = "dilations" in attributes and attributes["ceil_mode"]
     d.node("AveragePool", x, count_include_pad=0 if is_ambiguous else d.flag(), **attributes)
 
