@@ -1,7 +1,5 @@
 //! ONNX Runtime on the CPU, loaded from its wheel.
 
-use std::fs::File;
-use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock};
 
@@ -10,7 +8,7 @@ use ort::environment::Environment;
 use ort::memory::Allocator;
 use ort::session::builder::GraphOptimizationLevel;
 use ort::value::{DynTensor, DynTensorValueType, DynValue, TensorElementType, ValueType};
-use trtforge_formats::onnx::{LARGEST_FILE, export};
+use trtforge_formats::onnx::export;
 use trtforge_graph::{DeclaredDim, DeclaredType, Model, Node};
 use trtforge_locate::{LibraryFile, Wanted};
 use trtforge_tensor::{DType, Tensor};
@@ -90,19 +88,11 @@ impl Session {
         Library::load()?;
         let mut bare = model.clone();
         model.graph.nodes.iter().flat_map(Node::writes).for_each(|id| bare[id].declared = None);
-        let mut exported = export(&bare).map_err(Error::Unfit)?;
-        let mut write = || -> std::io::Result<_> {
-            let folder = tempfile::tempdir()?;
-            if exported.size() > LARGEST_FILE {
-                let (name, parts) = exported.move_weights_out(|_| "weights".into());
-                let mut file = File::create(folder.path().join(name))?;
-                parts.iter().try_for_each(|part| file.write_all(part))?;
-            }
-            std::fs::write(folder.path().join("model.onnx"), exported.bytes()).map(|()| folder)
-        };
-        let folder = write()
+        let exported = export(&bare).map_err(Error::Unfit)?;
+        let (path, folder) = tempfile::tempdir()
+            .and_then(|folder| Ok((exported.write_into(folder.path())?, folder)))
             .map_err(|error| Error::Unfit(format!("cannot write a temporary model: {error}")))?;
-        let opened = Self::open(&folder.path().join("model.onnx"), purpose)?;
+        let opened = Self::open(&path, purpose)?;
         Ok(Self { _folder: Some(folder), ..opened })
     }
 

@@ -87,7 +87,7 @@ pub(crate) fn name_unknown_lengths(model: &mut Model) {
 
 impl Survey {
     pub fn of(model: &Model, profile: &Profile, request: &Request) -> Result<Self> {
-        let (builder, mut lengths) = (Builder::new(request.options), HashMap::new());
+        let (builder, mut lengths) = (Builder::without_patterns(request.options), HashMap::new());
         let extra = request
             .lengths
             .iter()

@@ -7,6 +7,7 @@ use trtforge_tensor::{DType, Dim, Tensor};
 
 use crate::emit::Emitter;
 use crate::ops::View;
+use crate::patterns::{Fusion, undo_where_scores_are_read};
 use crate::value::Content;
 use crate::{Result, Value, decline, invalid, symbolic};
 
@@ -27,12 +28,19 @@ pub struct Builder {
     pub(crate) options: Options,
     pub(crate) emitter: RefCell<Emitter>,
     pub(crate) views: RefCell<FxHashMap<TensorId, View>>,
+    pub(crate) keeps_pieces: bool,
+    pub(crate) fusions: RefCell<Vec<Fusion>>,
     pub(crate) regions: Cell<u32>,
 }
 
 impl Builder {
     pub fn new(options: Options) -> Self {
         Self { options, ..Self::default() }
+    }
+
+    /// A builder that recognises no patterns, so that each node's cost is in its own layers.
+    pub fn without_patterns(options: Options) -> Self {
+        Self { keeps_pieces: true, ..Self::new(options) }
     }
 
     /// Names the node that the next layers belong to, and gives back the name before.
@@ -87,7 +95,8 @@ impl Builder {
 
     /// The network, without the layers that no output needs.
     pub fn finish(self) -> Network {
-        let mut network = self.into_layers();
+        let (fusions, mut network) = (self.fusions.take(), self.into_layers());
+        undo_where_scores_are_read(&mut network, &fusions);
         network.remove_dead_layers();
         crate::own_weights::give_products_their_own_weights(&mut network);
         network

@@ -1,11 +1,10 @@
 //! `trtforge verify`.
 
-use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use trtforge_fallback::onnx_runtime::{Session, Use};
-use trtforge_formats::onnx::{LARGEST_FILE, export};
+use trtforge_formats::onnx::export;
 use trtforge_runtime::{Range, Shape, read_inputs, write_tensors};
 use trtforge_tensor::ShapeText;
 use trtforge_verify::{Repro, Tolerance, generate_inputs, locate};
@@ -160,11 +159,6 @@ fn write_repro(folder: &Path, repro: &Repro) -> Result<()> {
         "output",
         model.names(&model.graph.outputs).into_iter().zip([&repro.expected]),
     )?;
-    let mut exported = export(model).map_err(anyhow::Error::msg)?;
-    if exported.size() > LARGEST_FILE {
-        let (name, parts) = exported.move_weights_out(|_| "model.data".into());
-        let mut file = std::fs::File::create(folder.join(name))?;
-        parts.iter().try_for_each(|part| file.write_all(part))?;
-    }
-    Ok(std::fs::write(folder.join("model.onnx"), exported.bytes())?)
+    export(model).map_err(anyhow::Error::msg)?.write_into(folder)?;
+    Ok(())
 }

@@ -8,7 +8,7 @@ use trtforge::tensorrt::Library;
 
 use crate::support::{BINARY, Finished, Folder, Onnx, int_attribute};
 
-const BUILD: &str = "build model.onnx -o engine";
+const BUILD: &str = "build model.onnx -o engine --no-cache";
 
 fn folder() -> Folder {
     let folder = Folder::with(&Onnx::new("2 3", &["y = Softmax x"]));
@@ -31,7 +31,7 @@ fn build_writes_a_plan_and_a_report() {
     let folder =
         Folder::with(&Onnx::new("batch 3", &["y = Cast x"]).attribute(0, int_attribute("to", 5)));
     let finished = folder
-        .run(&format!("{BUILD} --shape x=1x3:2x3:8x3 --no-cache --report report.json"))
+        .run(&format!("{BUILD} --shape x=1x3:2x3:8x3 --report report.json"))
         .succeeds();
     assert_eq!(
         finished.stderr,

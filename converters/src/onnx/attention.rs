@@ -107,7 +107,7 @@ fn linear_attention(op: &Op, b: &Builder) -> Result<[Option<Value>; 3]> {
     let state_heads = op.attribute_or("v_num_heads", 0usize)?.max(key_heads);
     let heads_of = |x: &Value, heads: usize, wanted: usize| {
         b.repeat_each(
-            &split_heads(b, &to_float32(b, x)?, heads)?,
+            &split_heads(b, x, heads)?,
             1,
             &wanted.max(heads).checked_div(heads).unwrap_or(1).into(),
         )
@@ -125,18 +125,18 @@ fn linear_attention(op: &Op, b: &Builder) -> Result<[Option<Value>; 3]> {
     let steps = b.repeat();
     steps.limit(TripLimit::Count, &Value::from_dim(&tokens))?;
     // Each token's vectors, as columns or rows that broadcast against the state.
-    // TensorRT-RTX 1.7 fails to build a reshaped iterator over a cast tensor, so they are gathered.
-    let step = steps.iteration()?;
-    let token = |x: &Value, new_axis: usize| b.unsqueeze(&b.gather(x, &step, 2)?, &[new_axis]);
+    // TensorRT-RTX 1.7 fails on some iterators over a cast tensor, so each token is cast by itself.
+    let each = |x: &Value, axis: usize| to_float32(b, &steps.iterate(x, axis, false)?);
+    let token = |x: &Value, new_axis: usize| b.unsqueeze(&each(x, 2)?, &[new_axis]);
     let before = steps.recurrence(
         &past.map_or_else(|| b.full(&shape, DType::Float32, 0), |past| to_float32(b, &past))?,
     )?;
     let (mut state, column, mut written) = (before.clone(), token(&keys, 3)?, token(&values, 2)?);
     if is_gated {
-        state = b.mul(state, token(&b.exp(&heads_of(&op.input(4)?, state_heads, 0)?)?, 3)?)?;
+        state = b.mul(state, b.exp(&token(&heads_of(&op.input(4)?, state_heads, 0)?, 3)?)?)?;
     }
     if is_delta {
-        let rates = b.unsqueeze(&b.transpose(&to_float32(b, &op.input(5)?)?, &[0, 2, 1])?, &[3])?;
+        let rates = b.unsqueeze(&b.transpose(&op.input(5)?, &[0, 2, 1])?, &[3])?;
         written = b.mul(
             token(&rates, 3)?,
             b.sub(written, b.matmul_transposed(&column, true, &state, false)?)?,
@@ -146,7 +146,7 @@ fn linear_attention(op: &Op, b: &Builder) -> Result<[Option<Value>; 3]> {
     steps.update(&before, &state)?;
     let readers =
         b.reshape_axes(&queries, 1..2, &[state_heads.into(), output_heads.floor_div(state_heads)])?;
-    let readers = b.gather(&readers, &step, 3)?;
+    let readers = each(&readers, 3)?;
     let read =
         b.merge_axes(&steps.collect(&b.matmul(&readers, &state)?, &tokens, 1, false)?, 2..5)?;
 

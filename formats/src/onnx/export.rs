@@ -1,6 +1,9 @@
 //! From our graph back to ONNX's.
 
 use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
 use prost::Message;
@@ -52,6 +55,17 @@ impl Exported {
 
     pub fn bytes(&self) -> Vec<u8> {
         self.0.encode_to_vec()
+    }
+
+    /// Writes `model.onnx` and, if that would be too large, `model.data`. Gives the former's path.
+    pub fn write_into(mut self, folder: &Path) -> io::Result<PathBuf> {
+        if self.size() > LARGEST_FILE {
+            let (name, parts) = self.move_weights_out(|_| "model.data".into());
+            let mut file = File::create(folder.join(name))?;
+            parts.iter().try_for_each(|part| file.write_all(part))?;
+        }
+        let path = folder.join("model.onnx");
+        fs::write(&path, self.bytes()).map(|()| path)
     }
 
     /// Refers to the weights as external data, and gives the parts that make up that file.

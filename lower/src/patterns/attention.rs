@@ -1,15 +1,42 @@
 //! `softmax(query · keyᵀ · scale + mask) · value`, on `[batch, heads, tokens, width]`.
 
+use std::collections::HashMap;
+
 use trtforge_layers::ElementWiseOperation::Sum;
 use trtforge_layers::{
-    CausalMaskKind, LayerKind, MatrixOperation, ReduceOperation, Shuffle, UnaryOperation,
+    CausalMaskKind, LayerKind, MatrixOperation, Network, ReduceOperation, Shuffle, TensorId,
+    UnaryOperation,
 };
 use trtforge_tensor::Dim;
 
 use super::{Fused, either_order, is_same};
 use crate::{Builder, Result, Value};
 
+/// An attention layer's result, and what to use instead if its scores are needed as well.
+pub(crate) struct Fusion {
+    fused: TensorId,
+    in_pieces: TensorId,
+    product: TensorId,
+}
+
+/// TensorRT-RTX 1.7 fails on an attention beside its own product, which would be computed twice anyway.
+pub(crate) fn undo_where_scores_are_read(network: &mut Network, fusions: &[Fusion]) {
+    if fusions.is_empty() {
+        return;
+    }
+    let mut live = network.clone();
+    live.remove_dead_layers();
+    let producers = live.producers();
+    let undone = fusions.iter().filter(|fusion| producers[fusion.product.index()].is_some());
+    let undone: HashMap<_, _> = undone.map(|fusion| (fusion.fused, fusion.in_pieces)).collect();
+    let reads = network.layers.iter_mut().flat_map(|layer| layer.inputs.iter_mut().flatten());
+    for id in reads.chain(network.outputs.iter_mut().map(|port| &mut port.tensor)) {
+        *id = undone.get(id).copied().unwrap_or(*id);
+    }
+}
+
 struct Scores {
+    product: Value,
     query: Value,
     key: Value,
     key_operation: MatrixOperation,
@@ -44,18 +71,27 @@ impl Builder {
             && tokens.is_at_least(1)
             && key_count.is_at_least(1);
         fits.then(|| {
+            let kind = LayerKind::MatrixMultiply(MatrixOperation::None, MatrixOperation::None);
+            let (in_pieces, product) = (
+                self.layer_outputs(kind, &[Some(weights), Some(value)])?.swap_remove(0),
+                scores.product.clone(),
+            );
             let mask = mask
                 .map(|mask| self.expand(&mask, &[tokens, key_count]).map(|whole| (mask, whole)))
                 .transpose()?;
             let result = self.attend(scores, value, mask.as_ref().map(|(_, whole)| whole))?;
-            let Some((mask, _)) =
-                mask.filter(|(mask, _)| guarded.is_some() && !self.is_finite(mask))
-            else {
-                return Ok(result);
+            let result = match mask.filter(|(mask, _)| guarded.is_some() && !self.is_finite(mask)) {
+                Some((mask, _)) => {
+                    let largest = self.reduce(ReduceOperation::Max, &mask, &[3], true)?;
+                    self.select(&self.equal(largest, f64::NEG_INFINITY)?, 0, result)?
+                }
+                None => result,
             };
-            let is_blind = self
-                .equal(self.reduce(ReduceOperation::Max, &mask, &[3], true)?, f64::NEG_INFINITY)?;
-            self.select(&is_blind, 0, result)
+            let id = |value: &Value| self.emitter.borrow_mut().tensor(value);
+            let fusion =
+                Fusion { fused: id(&result)?, in_pieces: id(&in_pieces)?, product: id(&product)? };
+            self.fusions.borrow_mut().push(fusion);
+            Ok(result)
         })
     }
 
@@ -81,7 +117,7 @@ impl Builder {
             return None;
         };
         let [query, key] = inputs.try_into().ok()?;
-        Some(Scores { query, key, key_operation, scale })
+        Some(Scores { product, query, key, key_operation, scale })
     }
 
     /// PyTorch writes `where(isnan(x), 0, x)`, for a query whose every key is masked.

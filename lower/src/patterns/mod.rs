@@ -11,6 +11,8 @@ use trtforge_layers::ElementWiseOperation::{self, Div, Prod, Sum};
 use trtforge_layers::{LayerKind, MatrixOperation, UnaryOperation};
 use trtforge_tensor::DType;
 
+pub(crate) use attention::{Fusion, undo_where_scores_are_read};
+
 use crate::value::Content;
 use crate::{Builder, Result, Value};
 
@@ -34,7 +36,7 @@ impl Builder {
     pub(crate) fn recognise(&self, kind: &LayerKind, inputs: &[&Value]) -> Fused {
         let pair: [&Value; 2] = inputs.try_into().ok()?;
         // In 16 bits, the pieces round differently from the whole.
-        if pair.iter().any(|value| value.dtype != DType::Float32) {
+        if self.keeps_pieces || pair.iter().any(|value| value.dtype != DType::Float32) {
             return None;
         }
         match kind {
