@@ -1,6 +1,6 @@
 //! Decides on which side each node runs.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use trtforge_graph::{Model, Node, OpKinds, ValueId};
 
@@ -12,7 +12,7 @@ use crate::{Error, Result};
 /// The nodes that a user keeps out of TensorRT.
 #[derive(Clone, Debug, Default)]
 pub struct KeepOut {
-    pub names: Vec<String>,
+    pub names: BTreeSet<String>,
     /// Operators, and families of them.
     pub kinds: Vec<String>,
 }

@@ -126,7 +126,7 @@ impl Args {
         Ok(Request {
             options: self.options(),
             keep_out: KeepOut {
-                names: self.keep_out_node.clone(),
+                names: self.keep_out_node.iter().cloned().collect(),
                 kinds: self.keep_out_op.clone(),
             },
             lengths: self

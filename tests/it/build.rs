@@ -30,9 +30,8 @@ fn assert_nothing_changed(folder: &Folder) {
 fn build_writes_a_plan_and_a_report() {
     let folder =
         Folder::with(&Onnx::new("batch 3", &["y = Cast x"]).attribute(0, int_attribute("to", 5)));
-    let finished = folder
-        .run(&format!("{BUILD} --shape x=1x3:2x3:8x3 --report report.json"))
-        .succeeds();
+    let finished =
+        folder.run(&format!("{BUILD} --shape x=1x3:2x3:8x3 --report report.json")).succeeds();
     assert_eq!(
         finished.stderr,
         "note: TensorRT has no int16 inputs or outputs, so `y` is int32 in the engine\n"

@@ -20,7 +20,7 @@ pub fn plan(model: &Model, dims: &[&str], request: &Request) -> Plan {
 }
 
 pub fn keeping_out(names: Vec<String>) -> Request<'static> {
-    let keep_out = KeepOut { names, kinds: Vec::new() };
+    let keep_out = KeepOut { names: names.into_iter().collect(), kinds: Vec::new() };
     Request { keep_out, min_segment_size: Some(1), ..Request::new(trtforge::converters().unwrap()) }
 }
 
