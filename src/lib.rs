@@ -20,7 +20,7 @@ mod startup;
 #[doc(hidden)]
 pub use startup::{Registration, inventory};
 pub use startup::{StartupError, converters};
-pub use trtforge_formats::onnx::read_model;
+pub use trtforge_formats::{Selection, read_model, read_model_part};
 pub use trtforge_graph::Model;
 pub use trtforge_lower::Options;
 pub use trtforge_runtime::{Compiled, Error, Profile, ShapeOptions, Unbounded, compile};
@@ -39,9 +39,10 @@ pub use trtforge_profiler as profiler;
 
 /// What a converter is written with.
 pub mod convert {
+    pub use trtforge_converters::register_builtins;
     pub use trtforge_graph::{OpKind, OpKinds};
     pub use trtforge_lower::{Builder, Error, Result, Span, Value, decline, invalid, require};
-    pub use trtforge_registry::{Converter, Op, Registry};
+    pub use trtforge_registry::{Call, Converter, Op, Registry};
     pub use trtforge_tensor::{DType, Dim, Tensor};
 }
 

@@ -5,6 +5,7 @@
 mod common;
 mod microsoft;
 mod onnx;
+mod tensorflow;
 
 use std::error::Error;
 use std::ops::RangeBounds;
@@ -48,18 +49,17 @@ pub fn register_builtins(
     registry: &Registry,
 ) -> std::result::Result<(), Box<dyn Error + Send + Sync>> {
     let kinds = OpKinds::global();
-    for Family { path, table } in onnx::FAMILIES.iter().chain(microsoft::FAMILIES) {
+    for Family { path, table } in
+        onnx::FAMILIES.iter().chain(microsoft::FAMILIES).chain(tensorflow::FAMILIES)
+    {
         let family =
             path.iter().try_fold(OpKind::ROOT, |parent, key| kinds.declare(key, parent))?;
         for converter in table() {
-            for &kind in converter.kinds.iter().filter(|&&kind| kind != family) {
+            for kind in &converter.kinds {
                 kinds.declare(&kind.key(), family)?;
             }
             registry.register(converter)?;
         }
-    }
-    for (operator, _) in onnx::REDUCTIONS {
-        kinds.declare(operator, OpKind::named("Reduce"))?;
     }
     Ok(())
 }

@@ -10,13 +10,13 @@ use crate::onnx_runtime::{Session, Use};
 use crate::slice::Wiring;
 use crate::{Error, Result, SEGMENT_OPERATOR};
 
-pub(crate) fn is_segment(node: &Node) -> bool {
-    node.kind == OpKind::named(SEGMENT_OPERATOR)
+pub(crate) fn is_segment(kind: OpKind) -> bool {
+    kind == OpKind::named(SEGMENT_OPERATOR)
 }
 
 /// The nodes that stand for segments, in order.
 pub fn segment_nodes(model: &Model) -> impl Iterator<Item = &Node> {
-    model.graph.nodes.iter().filter(|node| is_segment(node))
+    model.graph.nodes.iter().filter(|node| is_segment(node.kind))
 }
 
 /// The model whose one segment is this.
@@ -65,11 +65,11 @@ impl<'m> Executor<'m> {
             .chain(graph.constants.clone())
             .collect();
         let indices: Vec<usize> = (0..graph.nodes.len()).collect();
-        for run in
-            indices.chunk_by(|&a, &b| !is_segment(&graph.nodes[a]) && !is_segment(&graph.nodes[b]))
+        for run in indices
+            .chunk_by(|&a, &b| !is_segment(graph.nodes[a].kind) && !is_segment(graph.nodes[b].kind))
         {
             let node = &graph.nodes[run[0]];
-            if is_segment(node) {
+            if is_segment(node.kind) {
                 let outputs =
                     run_segment(segments, &take(self.model, &known, &self.wiring.reads[run[0]])?)?;
                 known.extend(

@@ -2,6 +2,7 @@
 
 mod blame;
 mod execute;
+mod expansion;
 mod levels;
 pub mod onnx_runtime;
 mod place;
@@ -13,6 +14,7 @@ mod survey;
 
 pub use blame::{bisect, named_in};
 pub use execute::{Executor, segment_nodes, standing_for};
+pub use expansion::in_onnx_operators;
 pub use place::{Cause, Departure, KeepOut};
 pub use plan::{NodeReport, Place, Plan, Request, Segment};
 pub use saved::{Provider, SavedFiles, is_saved, saved_engines};
@@ -28,6 +30,9 @@ pub enum Error {
     Read(#[from] trtforge_formats::ReadError),
     #[error("{0}")]
     NoRuntime(String),
+    /// TensorFlow nodes that neither side can run.
+    #[error("{0}\nFallback does not help, since ONNX Runtime cannot run these either.")]
+    Stranded(trtforge_runtime::Refused),
     #[error("ONNX Runtime fails: {0}")]
     Runtime(String),
     /// An option or a file does not fit.

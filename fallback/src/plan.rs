@@ -2,11 +2,12 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use trtforge_graph::{DeclaredDim, DeclaredType, Graph, Model, Node, OpKind};
+use trtforge_graph::{DeclaredDim, DeclaredType, Format, Graph, Model, Node, OpKind};
 use trtforge_lower::Options;
 use trtforge_registry::Registry;
 use trtforge_runtime::{Compiled, Named, Profile, Range, StaticCost, static_costs};
 
+use crate::expansion::{in_onnx_operators, sketch_types};
 use crate::place::Placement;
 use crate::splitter::Splitter;
 use crate::survey::{self, Survey};
@@ -134,7 +135,10 @@ impl Plan {
         survey::name_lengths(&mut profile);
         let (mut survey, mut inference_failure) = (Survey::of(&typed, &profile, request)?, None);
         if !survey.is_complete() {
-            inference_failure = survey::infer_types(&mut typed, &profile).err();
+            match model.header.format {
+                Format::Onnx => inference_failure = survey::infer_types(&mut typed, &profile).err(),
+                Format::TensorFlow => sketch_types(&mut typed, &profile, request.registry)?,
+            }
             survey::name_unknown_lengths(&mut typed);
             survey = Survey::of(&typed, &profile, request)?;
         }
@@ -156,6 +160,9 @@ impl Plan {
         let mut outer = splitter.outer(&parts, &segments);
         for (&id, &original) in outer.graph.outputs.clone().iter().zip(&model.graph.outputs) {
             outer[id].declared = model[original].declared.clone().or(outer[id].declared.take());
+        }
+        if model.header.format == Format::TensorFlow {
+            outer = in_onnx_operators(&outer, &profile, request.registry)?;
         }
         Ok(Self { outer, profile, segments, nodes, inference_failure })
     }

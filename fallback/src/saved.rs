@@ -85,7 +85,9 @@ impl Plan {
         model.header.metadata.insert(FORMAT_KEY.into(), FORMAT.to_string());
         for mut node in std::mem::take(&mut model.graph.nodes) {
             let mut after = Vec::new();
-            if let Some((segment, context)) = is_segment(&node).then(|| segments.next()).flatten() {
+            if let Some((segment, context)) =
+                is_segment(node.kind).then(|| segments.next()).flatten()
+            {
                 node.attributes = [
                     ("embed_mode", Attribute::Int(matches!(context, Attribute::Bytes(_)).into())),
                     ("ep_cache_context", context),
@@ -111,7 +113,8 @@ impl Plan {
     /// Fails if ONNX Runtime cannot load the nodes that are left to it.
     pub fn check_rest(&self) -> Result<()> {
         let mut rest = self.outer.clone();
-        let (segments, nodes): (Vec<_>, Vec<_>) = rest.graph.nodes.drain(..).partition(is_segment);
+        let (segments, nodes): (Vec<_>, Vec<_>) =
+            rest.graph.nodes.drain(..).partition(|node| is_segment(node.kind));
         rest.graph.inputs.extend(segments.iter().flat_map(Node::writes));
         rest.graph.outputs = nodes.iter().flat_map(Node::writes).collect();
         rest.graph.nodes = nodes;
@@ -150,7 +153,7 @@ fn cast_widened_ports(model: &mut Model, node: &mut Node, segment: &Segment) -> 
 
 /// Whether a model holds engines.
 pub fn is_saved(model: &Model) -> bool {
-    model.graph.nodes.iter().any(is_segment)
+    segment_nodes(model).next().is_some()
 }
 
 /// The engine of each `EPContext` node of the model at `path`, in order.

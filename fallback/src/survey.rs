@@ -85,6 +85,19 @@ pub(crate) fn name_unknown_lengths(model: &mut Model) {
     }
 }
 
+pub(crate) fn start<'s>(
+    builder: &Builder,
+    profile: &Profile,
+    mut lengths: HashMap<String, Dim>,
+    is_kept_out: &'s dyn Fn(&Node) -> bool,
+) -> Start<'s> {
+    let mut add_input = |input: &Input| {
+        let shape = input.lengths.iter().map(|length| length.dim(&mut lengths)).collect();
+        builder.input(&input.name, input.dtype, shape).ok()
+    };
+    Start { inputs: profile.inputs.iter().map(&mut add_input).collect(), lengths, is_kept_out }
+}
+
 impl Survey {
     pub fn of(model: &Model, profile: &Profile, request: &Request) -> Result<Self> {
         let (builder, mut lengths) = (Builder::without_patterns(request.options), HashMap::new());
@@ -95,12 +108,8 @@ impl Survey {
         let all: Vec<Length> =
             profile.inputs.iter().flat_map(|input| input.lengths.clone()).chain(extra).collect();
         all.iter().for_each(|length| drop(length.dim(&mut lengths)));
-        let mut add_input = |input: &Input| {
-            let shape = input.lengths.iter().map(|length| length.dim(&mut lengths)).collect();
-            builder.input(&input.name, input.dtype, shape).ok()
-        };
-        let inputs = profile.inputs.iter().map(&mut add_input).collect();
-        let start = Start { inputs, lengths, is_kept_out: &|node| request.keep_out.matches(node) };
+        let is_kept_out = |node: &Node| request.keep_out.matches(node);
+        let start = start(&builder, profile, lengths, &is_kept_out);
         let conversion = convert(model, start, request.registry, &builder)
             .map_err(|fault| Error::Compile(fault.into()))?;
         Ok(Self {

@@ -1,12 +1,17 @@
 //! Reads and writes models and tensor files.
 
+mod beside;
+mod limits;
 mod mapped;
+mod model;
 mod npy;
 pub mod onnx;
+pub mod tensorflow;
 
 use std::path::{Path, PathBuf};
 
-pub use npy::read_npy;
+pub use model::{Selection, read_model, read_model_part};
+pub use npy::{encode_npy, encode_npz, read_npy, read_npz};
 
 /// A file that cannot be used, and why.
 #[derive(Debug, thiserror::Error)]
@@ -21,6 +26,9 @@ type Parsed<T> = Result<T, String>;
 
 /// Maps a file if it starts as a TensorRT plan does.
 pub fn read_plan(path: &Path) -> Result<Option<bytes::Bytes>, ReadError> {
+    if path.is_dir() {
+        return Ok(None);
+    }
     in_file(path, || Ok(Some(mapped::map(path)?).filter(|file| is_plan(file))))
 }
 

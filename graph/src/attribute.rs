@@ -17,3 +17,22 @@ pub enum Attribute {
     /// One of a type that no converter reads.
     Other,
 }
+
+macro_rules! attribute_from {
+    ($($from:ty => $convert:expr),* $(,)?) => {$(
+        impl From<$from> for Attribute {
+            fn from(from: $from) -> Self {
+                $convert(from)
+            }
+        }
+    )*};
+}
+
+attribute_from! {
+    i64 => Attribute::Int,
+    bool => |truth: bool| Attribute::Int(truth.into()),
+    usize => |count| Attribute::Int(count as i64),
+    f32 => Attribute::Float,
+    &str => |text: &str| Attribute::String(text.into()),
+    &[usize] => |counts: &[usize]| Attribute::Ints(counts.iter().map(|&count| count as i64).collect()),
+}

@@ -9,5 +9,7 @@ mod passes;
 
 pub use attribute::Attribute;
 pub use kind::{KindError, OpKind, OpKinds};
-pub use model::{DeclaredDim, DeclaredType, Graph, Header, Model, Node, ValueId, ValueInfo};
+pub use model::{
+    DeclaredDim, DeclaredType, Format, Graph, Header, Model, Node, ValueId, ValueInfo,
+};
 pub use passes::GraphError;

@@ -110,7 +110,7 @@ impl Node {
         })
     }
 
-    pub(crate) fn subgraphs_mut(&mut self) -> impl Iterator<Item = &mut Graph> {
+    pub fn subgraphs_mut(&mut self) -> impl Iterator<Item = &mut Graph> {
         self.attributes.iter_mut().filter_map(|(_, attribute)| match attribute {
             Attribute::Graph(graph) => Some(graph),
             _ => None,
@@ -161,9 +161,17 @@ pub struct Model {
     pub header: Header,
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Format {
+    #[default]
+    Onnx,
+    TensorFlow,
+}
+
 /// What a file says besides its graph, which a model written from this one repeats.
 #[derive(Clone, Debug, Default)]
 pub struct Header {
+    pub format: Format,
     pub ir_version: i64,
     /// By domain. The standard one is the empty string.
     pub opsets: BTreeMap<String, u32>,

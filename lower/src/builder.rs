@@ -28,6 +28,8 @@ pub struct Builder {
     pub(crate) options: Options,
     pub(crate) emitter: RefCell<Emitter>,
     pub(crate) views: RefCell<FxHashMap<TensorId, View>>,
+    /// For a channels-last tensor, the channels-first one that it is the transpose of.
+    pub(crate) layouts: RefCell<FxHashMap<TensorId, Value>>,
     pub(crate) keeps_pieces: bool,
     pub(crate) fusions: RefCell<Vec<Fusion>>,
     pub(crate) regions: Cell<u32>,
@@ -41,6 +43,18 @@ impl Builder {
     /// A builder that recognises no patterns, so that each node's cost is in its own layers.
     pub fn without_patterns(options: Options) -> Self {
         Self { keeps_pieces: true, ..Self::new(options) }
+    }
+
+    /// A builder whose network is never built, and only tells each value's type. So it lets data
+    /// decide shapes, and takes float64.
+    pub fn sketch() -> Self {
+        let builder = Self::without_patterns(Options { narrow_float64: true });
+        builder.emitter.borrow_mut().is_sketch = true;
+        builder
+    }
+
+    pub fn is_sketch(&self) -> bool {
+        self.emitter.borrow().is_sketch
     }
 
     /// Names the node that the next layers belong to, and gives back the name before.
@@ -104,8 +118,10 @@ impl Builder {
 
     /// Applies a TensorRT layer that has one output. The other methods are all built on this.
     pub fn layer(&self, kind: LayerKind, inputs: &[&Value]) -> Result<Value> {
-        if let Some(fused) = self.recognise(&kind, inputs) {
-            return fused;
+        if let Some(result) =
+            self.before_transpose(&kind, inputs).or_else(|| self.recognise(&kind, inputs))
+        {
+            return result;
         }
         let inputs: Vec<_> = inputs.iter().copied().map(Some).collect();
         Ok(self.layer_outputs(kind, &inputs)?.swap_remove(0))

@@ -30,6 +30,7 @@ pub(crate) struct Emitter {
     pub network: Network,
     /// The node that is being converted.
     pub source: Arc<str>,
+    pub is_sketch: bool,
     shared: FxHashMap<(LayerKind, Vec<Option<TensorId>>), usize>,
     producers: FxHashMap<TensorId, usize>,
     /// For each tensor, whether it follows from shapes and constants alone.
@@ -147,7 +148,7 @@ impl Emitter {
     /// A symbol for each element of a small integer tensor that follows from shapes alone.
     pub fn element_symbols(&mut self, id: TensorId) -> Option<Vec<Dim>> {
         let count: usize = self.network[id].fixed_shape()?.iter().product();
-        if !self.from_shapes[id.index()] || count > MAX_SHAPE_ELEMENTS {
+        if !(self.from_shapes[id.index()] || self.is_sketch) || count > MAX_SHAPE_ELEMENTS {
             return None;
         }
         let symbols = self

@@ -6,6 +6,7 @@
 
 mod builder;
 mod carrier;
+mod channels;
 mod emit;
 mod ops;
 mod own_weights;

@@ -1,5 +1,9 @@
 //! Loops and conditionals.
 
+use std::cell::RefCell;
+use std::collections::hash_map::Entry;
+
+use rustc_hash::FxHashMap;
 use trtforge_layers::{LayerKind, LoopOutput, Operand, Region, SampleMode, TripLimit, infer};
 use trtforge_tensor::Dim;
 
@@ -48,13 +52,19 @@ impl Builder {
 }
 
 impl Branch<'_> {
-    /// Takes a value into one branch, so that what is computed from it runs only there.
-    pub fn enter(&self, value: &Value) -> Result<Value> {
-        match value.content {
-            Content::Computed(_) => {
-                self.builder.layer(LayerKind::ConditionalInput(self.region), &[value])
-            }
-            _ => Ok(value.clone()),
+    /// Gives a function that takes values into one branch, so that what is computed from them
+    /// runs only there. Each branch needs its own.
+    pub fn entrance(&self) -> impl Fn(&Value) -> Result<Value> {
+        // TensorRT-RTX's builder can fail if a tensor enters one branch twice.
+        let entered = RefCell::new(FxHashMap::default());
+        move |value| {
+            let Content::Computed(id) = value.content else { return Ok(value.clone()) };
+            Ok(match entered.borrow_mut().entry((id, value.dtype)) {
+                Entry::Occupied(inner) => Value::clone(inner.get()),
+                Entry::Vacant(place) => place
+                    .insert(self.builder.layer(LayerKind::ConditionalInput(self.region), &[value])?)
+                    .clone(),
+            })
         }
     }
 
@@ -143,13 +153,14 @@ impl Loop<'_> {
         )
     }
 
+    /// Whether these lengths are known before the loop starts.
+    pub fn is_known_outside(&self, shape: &[Dim]) -> bool {
+        shape.iter().all(|dim| self.builder.emitter.borrow().is_known_before(dim, self.first_layer))
+    }
+
     /// The values of `x` in all iterations, stacked along a new axis of this length.
     pub fn collect(&self, x: &Value, length: &Dim, axis: usize, reverse: bool) -> Result<Value> {
-        if !x
-            .shape
-            .iter()
-            .all(|dim| self.builder.emitter.borrow().is_known_before(dim, self.first_layer))
-        {
+        if !self.is_known_outside(x.shape()) {
             decline!("the shape of a loop's result, {x}, is decided inside the loop");
         }
         let kind = if reverse { LoopOutput::Reverse } else { LoopOutput::Concatenate };

@@ -2,7 +2,7 @@
 
 use trtforge_eval::evaluate;
 use trtforge_layers::{ElementWiseOperation, LayerKind, ReduceOperation, UnaryOperation};
-use trtforge_tensor::{DType, Dim, Tensor};
+use trtforge_tensor::{Bounds, DType, Dim, Tensor};
 
 use crate::emit::MAX_COMPLEXITY;
 use crate::value::MAX_SHAPE_ELEMENTS;
@@ -29,8 +29,14 @@ pub(crate) fn fold(
         _ => computed(kind, inputs, shape),
     };
     let (low, high) = dtype.integer_range().unwrap_or((0, 1));
+    // A dry run leaves lengths open. Any that an engine can have keep int32 shapes in range.
+    let is_open = |dim: &Dim| {
+        dtype == DType::Int32
+            && dim.symbols().iter().any(|own| own.bounds().max >= Bounds::LENGTH.max)
+    };
     let fits = |dim: &Dim| {
-        dim.complexity() <= MAX_COMPLEXITY && low <= dim.bounds().min && dim.bounds().max <= high
+        dim.complexity() <= MAX_COMPLEXITY
+            && ((low <= dim.bounds().min && dim.bounds().max <= high) || is_open(dim))
     };
     let elements = elements.filter(|elements| dtype == DType::Bool || elements.iter().all(fits));
     Ok(elements.map(|elements| Value::from_elements(dtype, shape, elements)))

@@ -108,6 +108,11 @@ impl Value {
         }
     }
 
+    /// The network's tensor, if a layer computes it.
+    pub fn tensor_id(&self) -> Option<TensorId> {
+        if let Content::Computed(id) = self.content { Some(id) } else { None }
+    }
+
     /// The one element of a constant.
     pub fn as_number(&self) -> Option<f64> {
         let single = self.constant().filter(|tensor| tensor.len() == 1 && tensor.dtype().is_real());

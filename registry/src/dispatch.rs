@@ -11,7 +11,9 @@ use trtforge_graph::{DeclaredDim, Graph, Model, Node, OpKind, ValueId};
 use trtforge_lower::{Builder, Error, Value, decline, require};
 use trtforge_tensor::{Bounds, Dim};
 
-use crate::{Converter, Op, Registry};
+use crate::op::Recorded;
+use crate::recorder::Recorder;
+use crate::{Body, Converter, Enter, Op, Registry};
 
 /// A node that no converter takes.
 #[derive(Clone, Debug)]
@@ -65,18 +67,9 @@ pub fn convert(
     registry: &Registry,
     builder: &Builder,
 ) -> Result<Conversion, Fault> {
-    let dispatcher = Dispatcher {
-        model,
-        registry,
-        builder,
-        values: RefCell::new(vec![None; model.values.len()]),
-        candidates: RefCell::default(),
-        symbols: RefCell::new(start.lengths),
-    };
-    for (&id, input) in model.graph.inputs.iter().zip(start.inputs) {
-        dispatcher.bind(id, input, false);
-    }
-    let conversion = dispatcher.graph(&model.graph, start.is_kept_out)?;
+    let is_kept_out = start.is_kept_out;
+    let dispatcher = Dispatcher::new(model, start, registry, builder);
+    let conversion = dispatcher.graph(&model.graph, is_kept_out)?;
     let values = dispatcher.values.take().into_iter().map(|binding| Some(binding?.value));
     Ok(Conversion { values: values.collect(), ..conversion })
 }
@@ -94,7 +87,8 @@ type Candidates = Rc<[Arc<Converter>]>;
 pub(crate) struct Dispatcher<'a> {
     model: &'a Model,
     registry: &'a Registry,
-    builder: &'a Builder,
+    pub builder: &'a Builder,
+    pub recorder: Option<RefCell<Recorder>>,
     values: RefCell<Vec<Option<Binding>>>,
     /// By the kind's index.
     candidates: RefCell<Vec<Option<Candidates>>>,
@@ -102,13 +96,44 @@ pub(crate) struct Dispatcher<'a> {
     symbols: RefCell<HashMap<String, Dim>>,
 }
 
-enum Outcome {
+pub(crate) enum Outcome {
     Converted(Vec<Option<Value>>),
     Refused(Vec<String>),
     Unchecked,
 }
 
-impl Dispatcher<'_> {
+impl<'a> Dispatcher<'a> {
+    pub fn new(
+        model: &'a Model,
+        start: Start,
+        registry: &'a Registry,
+        builder: &'a Builder,
+    ) -> Self {
+        let dispatcher = Self {
+            model,
+            registry,
+            builder,
+            recorder: None,
+            values: RefCell::new(vec![None; model.values.len()]),
+            candidates: RefCell::default(),
+            symbols: RefCell::new(start.lengths),
+        };
+        for (&id, input) in model.graph.inputs.iter().zip(start.inputs) {
+            dispatcher.bind(id, input, false);
+        }
+        dispatcher
+    }
+
+    pub fn value(&self, id: ValueId) -> Option<Value> {
+        Some(self.binding(id)?.value)
+    }
+
+    pub fn bind_constants(&self, graph: &Graph) {
+        for (id, tensor) in &graph.constants {
+            self.bind(*id, Some(tensor.clone().into()), false);
+        }
+    }
+
     fn bind(&self, id: ValueId, value: Option<Value>, is_guess: bool) {
         self.values.borrow_mut()[id.index()] = value.map(|value| Binding { value, is_guess });
     }
@@ -123,54 +148,55 @@ impl Dispatcher<'_> {
         is_kept_out: &dyn Fn(&Node) -> bool,
     ) -> Result<Conversion, Fault> {
         let mut conversion = Conversion::default();
-        for (id, tensor) in &graph.constants {
-            self.bind(*id, Some(tensor.clone().into()), false);
-        }
-        for node in &graph.nodes {
-            let _span =
-                tracing::debug_span!("convert node", name = node.name, op = %node.kind).entered();
-            let read: Option<Vec<Binding>> = node.reads().map(|id| self.binding(id)).collect();
-            let is_guess =
-                read.as_ref().is_none_or(|read| read.iter().any(|binding| binding.is_guess));
-            let outer = self.builder.set_source(node.name.as_str().into());
-            let outcome = match self.node(node, read.is_some()) {
-                // The file's annotations may be stale, so what follows from them proves nothing.
-                Err(Fault::InvalidModel { .. }) if is_guess => Outcome::Unchecked,
-                Ok(Outcome::Converted(values)) if is_kept_out(node) => {
-                    let opaque = |value: Value| match value.items() {
-                        Some(_) => None,
-                        None => {
-                            self.builder.placeholder(value.dtype(), value.shape().to_vec()).ok()
-                        }
-                    };
-                    Outcome::Converted(values.into_iter().map(|value| opaque(value?)).collect())
-                }
-                Err(_) if is_kept_out(node) => Outcome::Unchecked,
-                outcome => outcome?,
-            };
-            self.builder.set_source(outer);
-            match outcome {
-                Outcome::Converted(values) => {
-                    let outputs = node
-                        .outputs
-                        .iter()
-                        .zip(values)
-                        .filter_map(|(id, value)| Some(((*id)?, value)));
-                    outputs.for_each(|(id, value)| self.bind(id, value, is_guess));
-                    continue;
-                }
-                Outcome::Refused(reasons) => conversion.refusals.push(Refusal {
-                    node: node.name.clone(),
-                    kind: node.kind,
-                    reasons,
-                }),
-                Outcome::Unchecked => conversion.unchecked.push(node.name.clone()),
-            }
-            node.outputs.iter().flatten().for_each(|&id| self.bind(id, self.stand_in(id), true));
-        }
-        conversion.outputs =
-            graph.outputs.iter().map(|&id| Some(self.binding(id)?.value)).collect();
+        self.bind_constants(graph);
+        graph.nodes.iter().try_for_each(|node| self.step(node, is_kept_out, &mut conversion))?;
+        conversion.outputs = graph.outputs.iter().map(|&id| self.value(id)).collect();
         Ok(conversion)
+    }
+
+    pub fn step(
+        &self,
+        node: &Node,
+        is_kept_out: &dyn Fn(&Node) -> bool,
+        conversion: &mut Conversion,
+    ) -> Result<(), Fault> {
+        let _span =
+            tracing::debug_span!("convert node", name = node.name, op = %node.kind).entered();
+        let read: Option<Vec<Binding>> = node.reads().map(|id| self.binding(id)).collect();
+        let is_guess = read.as_ref().is_none_or(|read| read.iter().any(|binding| binding.is_guess));
+        let outer = self.builder.set_source(node.name.as_str().into());
+        let inputs: Option<Vec<_>> =
+            read.map(|_| node.inputs.iter().map(|&id| self.value(id?)).collect());
+        let outcome = match self.offer(node, inputs.as_deref(), &[], &RefCell::default()) {
+            // The file's annotations may be stale, so what follows from them proves nothing.
+            Err(Fault::InvalidModel { .. }) if is_guess => Outcome::Unchecked,
+            Ok(Outcome::Converted(values)) if is_kept_out(node) => {
+                let opaque = |value: Value| match value.items() {
+                    Some(_) => None,
+                    None => self.builder.placeholder(value.dtype(), value.shape().to_vec()).ok(),
+                };
+                Outcome::Converted(values.into_iter().map(|value| opaque(value?)).collect())
+            }
+            Err(_) if is_kept_out(node) => Outcome::Unchecked,
+            outcome => outcome?,
+        };
+        self.builder.set_source(outer);
+        match outcome {
+            Outcome::Converted(values) => {
+                let outputs =
+                    node.outputs.iter().zip(values).filter_map(|(id, value)| Some(((*id)?, value)));
+                outputs.for_each(|(id, value)| self.bind(id, value, is_guess));
+                return Ok(());
+            }
+            Outcome::Refused(reasons) => conversion.refusals.push(Refusal {
+                node: node.name.clone(),
+                kind: node.kind,
+                reasons,
+            }),
+            Outcome::Unchecked => conversion.unchecked.push(node.name.clone()),
+        }
+        node.outputs.iter().flatten().for_each(|&id| self.bind(id, self.stand_in(id), true));
+        Ok(())
     }
 
     fn candidates(&self, kind: OpKind) -> Candidates {
@@ -180,21 +206,25 @@ impl Dispatcher<'_> {
         cache[kind.index()].get_or_insert_with(|| self.registry.candidates(kind).into()).clone()
     }
 
-    fn node(&self, node: &Node, inputs_are_known: bool) -> Result<Outcome, Fault> {
+    /// `inputs` is `None` if the type of one is unknown. `bodies` stand for its first attributes.
+    pub fn offer(
+        &self,
+        node: &Node,
+        inputs: Option<&[Option<Value>]>,
+        bodies: &[Body],
+        recorded: &Recorded,
+    ) -> Result<Outcome, Fault> {
         let candidates = self.candidates(node.kind);
         let offered: Vec<_> =
             candidates.iter().filter(|converter| converter.opsets.contains(node.opset)).collect();
         if offered.is_empty() {
             return Ok(Outcome::Refused(vec![self.why_no_converter(node)]));
         }
-        if !inputs_are_known {
-            return Ok(Outcome::Unchecked);
-        }
-        let inputs: Vec<_> = node.inputs.iter().map(|&id| Some(self.binding(id?)?.value)).collect();
+        let Some(inputs) = inputs else { return Ok(Outcome::Unchecked) };
         let mut reasons = Vec::new();
         for converter in &offered {
             let (name, kind) = (|| node.name.clone(), node.kind);
-            match self.attempt(converter, node, &inputs) {
+            match self.attempt(converter, &Op::new(node, inputs, self, bodies, recorded)) {
                 Ok(outputs) => return Ok(Outcome::Converted(outputs)),
                 Err(Error::Declined(reason)) if offered.len() == 1 => reasons.push(reason),
                 Err(Error::Declined(reason)) => {
@@ -219,11 +249,9 @@ impl Dispatcher<'_> {
     fn attempt(
         &self,
         converter: &Converter,
-        node: &Node,
-        inputs: &[Option<Value>],
+        op: &Op,
     ) -> trtforge_lower::Result<Vec<Option<Value>>> {
-        let op = Op::new(node, inputs, self);
-        let outputs = catch_unwind(AssertUnwindSafe(|| (converter.function)(&op, self.builder)))
+        let outputs = catch_unwind(AssertUnwindSafe(|| (converter.function)(op, self.builder)))
             .unwrap_or_else(|panic| {
                 let message = panic
                     .downcast_ref::<String>()
@@ -272,7 +300,7 @@ impl Dispatcher<'_> {
         &self,
         graph: &Graph,
         arguments: &[Value],
-        enter: &dyn Fn(&Value) -> trtforge_lower::Result<Value>,
+        enter: Enter,
     ) -> trtforge_lower::Result<Vec<Value>> {
         require!(
             graph.inputs.len() == arguments.len(),

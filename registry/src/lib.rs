@@ -14,13 +14,18 @@
 //! ```
 
 mod attribute;
+mod call;
 mod converter;
 mod dispatch;
+mod expand;
 mod op;
+mod recorder;
 mod registry;
 
 pub use attribute::FromAttribute;
+pub use call::{Body, Call, Enter, STANDARD_OPSET};
 pub use converter::{Converter, DEFAULT_PRIORITY, Opsets, Outputs};
 pub use dispatch::{Conversion, Fault, Refusal, Start, convert};
+pub use expand::expand;
 pub use op::{Op, resolve_axes, resolve_axis};
 pub use registry::{Conflict, Registry};

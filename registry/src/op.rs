@@ -1,20 +1,25 @@
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 
 use trtforge_graph::{Graph, Node, OpKind};
 use trtforge_lower::{Result, Value, decline, invalid, require};
 use trtforge_tensor::Tensor;
 
-use crate::FromAttribute;
 use crate::dispatch::Dispatcher;
+use crate::{Body, Enter, FromAttribute};
+
+/// The graph that each body became, with the position of its attribute.
+pub(crate) type Recorded = RefCell<Vec<(usize, Option<Graph>)>>;
 
 /// A node as one converter sees it.
 ///
 /// It records what is read. A converter that leaves an attribute or input unread has declined,
 /// since its result would ignore something that the model asks for.
 pub struct Op<'a> {
-    node: &'a Node,
+    pub(crate) node: &'a Node,
     inputs: &'a [Option<Value>],
-    dispatcher: &'a Dispatcher<'a>,
+    pub(crate) dispatcher: &'a Dispatcher<'a>,
+    bodies: &'a [Body<'a>],
+    recorded: &'a Recorded,
     inputs_read: Vec<Cell<bool>>,
     attributes_read: Vec<Cell<bool>>,
 }
@@ -42,12 +47,16 @@ impl<'a> Op<'a> {
         node: &'a Node,
         inputs: &'a [Option<Value>],
         dispatcher: &'a Dispatcher<'a>,
+        bodies: &'a [Body<'a>],
+        recorded: &'a Recorded,
     ) -> Self {
         let inputs_read = inputs.iter().map(|input| Cell::new(input.is_none())).collect();
         Self {
             node,
             inputs,
             dispatcher,
+            bodies,
+            recorded,
             inputs_read,
             attributes_read: vec![Cell::new(false); node.attributes.len()],
         }
@@ -172,9 +181,15 @@ impl<'a> Op<'a> {
         &self,
         graph: &Graph,
         arguments: &[Value],
-        enter: &dyn Fn(&Value) -> Result<Value>,
+        enter: Enter,
     ) -> Result<Vec<Value>> {
-        self.dispatcher.subgraph(graph, arguments, enter)
+        let mut stand_ins = self.node.subgraphs().take(self.bodies.len());
+        let Some(position) = stand_ins.position(|own| std::ptr::eq(own, graph)) else {
+            return self.dispatcher.subgraph(graph, arguments, enter);
+        };
+        let (results, graph) = self.dispatcher.run_body(self.bodies[position], arguments, enter)?;
+        self.recorded.borrow_mut().push((position, graph));
+        Ok(results)
     }
 
     pub(crate) fn check_all_read(&self) -> Result<()> {

@@ -13,6 +13,11 @@ use crate::{Error, OutputFile, Result, misfit};
 /// Reads one tensor for each name, from `NAME.npy` or `input_N.pb`. A `.pb` file goes by the
 /// name inside it, or by `N` if it has none.
 pub fn read_inputs(folder: &Path, names: &[&str]) -> Result<Vec<Tensor>> {
+    read_tensors(folder, "input", names)
+}
+
+/// [`read_inputs`] for the files `PREFIX_N.pb`.
+pub fn read_tensors(folder: &Path, prefix: &str, names: &[&str]) -> Result<Vec<Tensor>> {
     let listing =
         fs::read_dir(folder).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
     let mut paths: Vec<PathBuf> =
@@ -23,8 +28,8 @@ pub fn read_inputs(folder: &Path, names: &[&str]) -> Result<Vec<Tensor>> {
     for path in &paths {
         let file = path.file_name().and_then(|name| name.to_str()).unwrap_or_default();
         let number = file
-            .strip_prefix("input_")
-            .and_then(|rest| rest.strip_suffix(".pb")?.parse::<usize>().ok());
+            .strip_prefix(prefix)
+            .and_then(|rest| rest.strip_prefix('_')?.strip_suffix(".pb")?.parse::<usize>().ok());
         let (index, tensor) = if let Some(number) = number {
             let (name, tensor) = onnx::read_tensor(path)?;
             match names
@@ -34,7 +39,7 @@ pub fn read_inputs(folder: &Path, names: &[&str]) -> Result<Vec<Tensor>> {
             {
                 Some(index) => (index, tensor),
                 None => misfit!(
-                    "{} holds `{name}`, and the model's inputs are {}",
+                    "{} holds `{name}`, and the model's {prefix}s are {}",
                     path.display(),
                     quoted(names.iter().copied())
                 ),
@@ -50,7 +55,7 @@ pub fn read_inputs(folder: &Path, names: &[&str]) -> Result<Vec<Tensor>> {
         };
         if let Some((earlier, _)) = found[index].replace((path, tensor)) {
             misfit!(
-                "{} and {} both hold input `{}`",
+                "{} and {} both hold {prefix} `{}`",
                 earlier.display(),
                 path.display(),
                 names[index]
@@ -61,10 +66,10 @@ pub fn read_inputs(folder: &Path, names: &[&str]) -> Result<Vec<Tensor>> {
         let strays = if strays.is_empty() {
             String::new()
         } else {
-            format!("; no input is named after {}", quoted(strays))
+            format!("; no {prefix} is named after {}", quoted(strays))
         };
         misfit!(
-            "{} has neither {name}.npy nor input_{index}.pb for input `{name}`{strays}",
+            "{} has neither {name}.npy nor {prefix}_{index}.pb for {prefix} `{name}`{strays}",
             folder.display(),
             name = names[index]
         );

@@ -30,7 +30,7 @@ use clap::{Parser, Subcommand};
 
 use environment::Environment;
 
-/// Compiles ONNX models into NVIDIA TensorRT engines
+/// Compiles ONNX and TensorFlow models into NVIDIA TensorRT engines
 #[derive(Parser)]
 #[command(name = "trtforge", version)]
 #[command(
@@ -51,7 +51,7 @@ enum Command {
     Build(build::Args),
     /// Run a model or an engine on tensors from files
     Run(run::Args),
-    /// Compare a converted model's results with ONNX Runtime's
+    /// Compare a converted model's results with ONNX Runtime's, or with those that TensorFlow gave
     Verify(verify::Args),
     /// Time the conversion and the build and, with a GPU, the engine
     Bench(bench::Args),
@@ -78,11 +78,10 @@ pub fn main() -> ExitCode {
     return_large_blocks_at_once();
     let status = dispatch(Cli::parse()).unwrap_or_else(|error| {
         terminal::note(format_args!("error: {error:#}"));
-        let status = status_of(&error);
-        if matches!(status, Status::Refused) {
+        if let Some(crate::Error::Refused(_)) = error.downcast_ref() {
             terminal::note("With --fallback, what does not convert runs on ONNX Runtime.");
         }
-        status
+        status_of(&error)
     });
     ExitCode::from(status as u8)
 }
@@ -126,8 +125,10 @@ fn status_of(error: &anyhow::Error) -> Status {
     if let Some(trtforge_tensorrt::Error::Cancelled) = error.downcast_ref() {
         return Status::Interrupted;
     }
-    match error.downcast_ref() {
-        Some(crate::Error::Refused(_)) => Status::Refused,
+    match (error.downcast_ref(), error.downcast_ref()) {
+        (Some(crate::Error::Refused(_)), _) | (_, Some(trtforge_fallback::Error::Stranded(_))) => {
+            Status::Refused
+        }
         _ => Status::Failed,
     }
 }

@@ -15,13 +15,13 @@ use {
 
 use super::Environment;
 use super::precision::{self, Kept};
-use crate::{Compiled, Model, Options, Profile, ShapeOptions, Unbounded};
+use crate::{Compiled, Model, Options, Profile, Selection, ShapeOptions, Unbounded};
 use trtforge_precision::Policy;
 
 #[derive(clap::Args)]
 #[group(skip)]
 pub struct Args {
-    /// An ONNX file or, for `run` and `bench` on a GPU, an engine or a model with engines
+    /// An ONNX file, a frozen TensorFlow graph, a SavedModel's folder or, for `run` and `bench` on a GPU, an engine or a model with engines
     #[arg(value_name = "MODEL")]
     pub path: PathBuf,
     /// An input's shape (1x3x224x224) or its range (1x8:4x64:16x512); repeat for each input
@@ -40,6 +40,18 @@ pub struct Args {
     /// Compute float64 tensors in float32, since TensorRT has no float64
     #[arg(long)]
     narrow_float64: bool,
+    /// The SavedModel's signature [default: serving_default, or the only one]
+    #[arg(long, value_name = "NAME", help_heading = "TensorFlow")]
+    signature: Option<String>,
+    /// The tags of the SavedModel's graph [default: serve, or those of the only one]
+    #[arg(long, value_name = "TAG", value_delimiter = ',', help_heading = "TensorFlow")]
+    tags: Vec<String>,
+    /// Make this tensor of a frozen graph an input; repeat for each [default: its placeholders]
+    #[arg(long, value_name = "NODE[:N]", help_heading = "TensorFlow")]
+    input_node: Vec<String>,
+    /// Make this tensor of a frozen graph an output; repeat for each [default: its final nodes]
+    #[arg(long, value_name = "NODE[:N]", help_heading = "TensorFlow")]
+    output_node: Vec<String>,
     /// Run the nodes that do not convert on ONNX Runtime
     #[arg(long, help_heading = "Fallback")]
     pub fallback: bool,
@@ -74,7 +86,14 @@ fn targets() -> impl TypedValueParser<Value = Option<Target>> {
 impl Args {
     pub fn read(&self, environment: &Environment) -> Result<Model> {
         environment.protect([self.path.clone()]);
-        let model = environment.measure("convert", || crate::read_model(&self.path))?;
+        let selection = Selection {
+            signature: self.signature.clone(),
+            tags: self.tags.clone(),
+            inputs: self.input_node.clone(),
+            outputs: self.output_node.clone(),
+        };
+        let model =
+            environment.measure("convert", || crate::read_model_part(&self.path, &selection))?;
         environment.protect(model.files.clone());
         if self.policy.get().is_none() {
             let policy = self.precision.policy(&model, self)?;

@@ -3,9 +3,11 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use trtforge_fallback::in_onnx_operators;
 use trtforge_fallback::onnx_runtime::{Session, Use};
 use trtforge_formats::onnx::export;
-use trtforge_runtime::{Range, Shape, read_inputs, write_tensors};
+use trtforge_graph::Format;
+use trtforge_runtime::{Range, Shape, read_inputs, read_tensors, write_tensors};
 use trtforge_tensor::ShapeText;
 use trtforge_verify::{Repro, Tolerance, generate_inputs, locate};
 
@@ -22,7 +24,7 @@ pub struct Args {
     /// Where the converted model runs
     #[arg(long, value_enum, default_value = "cpu")]
     device: Device,
-    /// A folder with NAME.npy or input_N.pb for each input [default: generated at the MIN and MAX shapes]
+    /// A folder with NAME.npy or input_N.pb for each input and, for a TensorFlow model, output_N.pb for each output [default: generated at the MIN and MAX shapes]
     #[arg(long, value_name = "DIR")]
     inputs: Option<PathBuf>,
     /// For the generated inputs
@@ -38,6 +40,36 @@ pub struct Args {
     runtime: program::Args,
 }
 
+/// Where the right outputs come from.
+enum Reference {
+    Runtime(Session),
+    Stored(Vec<Tensor>),
+}
+
+impl Reference {
+    fn of(model: &Model, args: &Args) -> Result<Self> {
+        if model.header.format == Format::Onnx {
+            // The file itself, so that a fault of our reader's shows too.
+            return Ok(Self::Runtime(Session::open(&args.model.path, Use::Reference)?));
+        }
+        const LACKING: &str = "there is no independent reference, so nothing is verified: ONNX Runtime does not read \
+            TensorFlow models. Run the model in TensorFlow, and give --inputs a folder with its inputs and outputs";
+        let outputs = read_tensors(
+            args.inputs.as_ref().context(LACKING)?,
+            "output",
+            &model.names(&model.graph.outputs),
+        );
+        Ok(Self::Stored(outputs.context(LACKING)?))
+    }
+
+    fn outputs(&mut self, inputs: &[Tensor]) -> Result<Vec<Option<Tensor>>> {
+        Ok(match self {
+            Self::Runtime(session) => session.run(inputs)?,
+            Self::Stored(outputs) => outputs.iter().cloned().map(Some).collect(),
+        })
+    }
+}
+
 pub fn run(args: &Args, environment: &Environment) -> Result<Status> {
     if let Some(folder) = &args.repro {
         let is_free =
@@ -51,11 +83,10 @@ pub fn run(args: &Args, environment: &Environment) -> Result<Status> {
         "{} holds engines; verify the model that it was built from",
         args.model.path.display()
     );
+    let mut reference = Reference::of(&model, args)?;
     let (profile, input_sets) = input_sets(args, &model)?;
     let program = Program::new(&model, profile.clone(), &setup)?;
     program.explain();
-    // The file itself, so that a fault of our reader's shows too.
-    let mut reference = Session::open(&args.model.path, Use::Reference)?;
     let rounds_products =
         args.model.precision.level == Precision::Tf32 && args.device == Device::Gpu;
     let mut tolerance = Tolerance::of(
@@ -75,7 +106,7 @@ pub fn run(args: &Args, environment: &Environment) -> Result<Status> {
             .zip(&inputs)
             .map(|(input, tensor)| format!(" {}{}", input.name, ShapeText(tensor.shape())));
         say(format_args!("Inputs:{}", shapes.collect::<String>()))?;
-        let (expected, mut agrees) = (reference.run(&inputs)?, true);
+        let (expected, mut agrees) = (reference.outputs(&inputs)?, true);
         let names = model.names(&model.graph.outputs);
         for ((name, actual), expected) in
             names.iter().zip(program.run(&inputs, &setup)?).zip(expected)
@@ -98,7 +129,11 @@ pub fn run(args: &Args, environment: &Environment) -> Result<Status> {
             return Ok(Status::Differs);
         }
     }
-    say("Every output agrees with ONNX Runtime's.").map(|()| Status::Done)
+    say(match reference {
+        Reference::Runtime(_) => "Every output agrees with ONNX Runtime's.",
+        Reference::Stored(_) => "Every output agrees with the stored one.",
+    })?;
+    Ok(Status::Done)
 }
 
 fn input_sets(args: &Args, model: &Model) -> Result<(Profile, Vec<Vec<Tensor>>)> {
@@ -125,10 +160,19 @@ fn explain(
     let mut run = |part: &Model, profile, inputs: &[Tensor]| {
         Program::of_part(part, profile, setup)?.run(inputs, setup)
     };
-    let Some(found) = locate(model, profile, inputs, tolerance, &mut run)? else {
-        return say(
+    let (standard, all_agree) = match model.header.format {
+        Format::Onnx => (
+            model.clone(),
             "Every node agrees once its result is an output, so the cause is how nodes are fused or read.",
-        );
+        ),
+        Format::TensorFlow => (
+            in_onnx_operators(model, profile, crate::converters()?)?,
+            "Written in ONNX's operators, every node agrees with ONNX Runtime. So the stored outputs are not \
+             of these inputs, or trtforge misreads a TensorFlow operator.",
+        ),
+    };
+    let Some(found) = locate(&standard, profile, inputs, tolerance, &mut run)? else {
+        return say(all_agree);
     };
     say(format_args!(
         "The first node that diverges is `{}` ({}), at `{}`: {}",

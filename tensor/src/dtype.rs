@@ -1,7 +1,9 @@
 use half::{bf16, f16};
 
 /// The type of a tensor's elements. Models can name more types than TensorRT has.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display, strum::VariantArray)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display, strum::EnumString, strum::VariantArray,
+)]
 #[strum(serialize_all = "lowercase")]
 pub enum DType {
     Bool,

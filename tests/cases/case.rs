@@ -118,8 +118,12 @@ impl Case {
                 data.outputs.len()
             );
             for (index, (actual, expected)) in outputs.iter().zip(&data.outputs).enumerate() {
-                compare(actual, expected, self.tolerance)
-                    .with_context(|| format!("data set {number}, output {index}"))?;
+                compare(actual, expected, self.tolerance).with_context(|| {
+                    format!(
+                        "data set {number}, output `{}`",
+                        self.model[self.model.graph.outputs[index]].name
+                    )
+                })?;
             }
         }
         Ok(())

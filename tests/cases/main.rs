@@ -11,6 +11,7 @@ mod layers;
 mod parser_check;
 #[cfg(feature = "tensorrt")]
 mod sampler;
+mod tensorflow;
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -45,6 +46,7 @@ fn all_trials(root: &Path) -> Vec<Trial> {
     let groups = [
         for_each_case(root, "onnx", "", operator_test),
         for_each_case(root, "random", "", random_case),
+        tensorflow::trials(),
         #[cfg(feature = "tensorrt")]
         layers::trials(),
         #[cfg(feature = "tensorrt")]

@@ -15,6 +15,7 @@ mod reader;
 mod registry;
 mod segments;
 mod support;
+mod tensorflow;
 #[cfg(feature = "tensorrt")]
 mod tensorrt;
 mod types;

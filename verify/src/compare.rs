@@ -34,6 +34,8 @@ impl Tolerance {
     pub fn of(model: &Model, engine_type: DType) -> Self {
         let rounds = |key: &str| {
             key.contains("QLinear")
+                || key.starts_with("tf::FakeQuant")
+                || key.starts_with("tf::QuantizeAndDequantize")
                 || key.contains("DynamicQuantize")
                 || key.ends_with("QuantizeLinear")
                 || key.ends_with("MatMulNBits")

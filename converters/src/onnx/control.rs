@@ -17,7 +17,7 @@ fn conditional(op: &Op, b: &Builder) -> Result<Vec<Value>> {
         return op.convert_graph(if known != 0.0 { then } else { otherwise }, &[], &as_is);
     }
     let branch = b.branch(&condition)?;
-    let side = |graph: &Graph| op.convert_graph(graph, &[], &|captured| branch.enter(captured));
+    let side = |graph: &Graph| op.convert_graph(graph, &[], &branch.entrance());
     let (then, otherwise) = (side(then)?, side(otherwise)?);
     require!(
         then.len() == otherwise.len(),

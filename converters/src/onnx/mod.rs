@@ -35,8 +35,6 @@ mod text;
 mod unary;
 mod window;
 
-pub(crate) use reduce::REDUCTIONS;
-
 use crate::Family;
 
 pub(crate) const FAMILIES: &[Family] = &[

@@ -34,7 +34,10 @@ impl<'b> Pool<'b> {
     fn native(&self, x: &Value, padding: &[(Dim, Dim)]) -> Option<Window> {
         let window = &self.window;
         let fits = |(axis, (before, after)): (usize, &(Dim, Dim))| {
-            window.dilation[axis] == 1 && before.max(after).is_at_most(window.size[axis] - 1)
+            let is_same =
+                window.padding.mode != PaddingMode::ExplicitRoundDown && padding == self.asked;
+            window.dilation[axis] == 1
+                && (is_same || before.max(after).is_at_most(window.size[axis] - 1))
         };
         if !x.dtype().is_float() || window.size.len() > 3 || !padding.iter().enumerate().all(fits) {
             return None;

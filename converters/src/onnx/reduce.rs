@@ -1,4 +1,4 @@
-//! The Reduce operators, which one converter takes as a family.
+//! The Reduce operators.
 
 use trtforge_layers::ReduceOperation::*;
 
@@ -7,7 +7,7 @@ use crate::prelude::*;
 /// Reduces over some axes, which stay at length 1.
 type Reduction = fn(&Builder, &Value, &[usize]) -> Result<Value>;
 
-pub(crate) const REDUCTIONS: [(&str, Reduction); 10] = [
+const REDUCTIONS: [(&str, Reduction); 10] = [
     ("ReduceL1", |b, x, axes| b.sum(&b.abs(x)?, axes)),
     ("ReduceL2", |b, x, axes| in_float32(b, x, |x| b.sqrt(&b.sum(&b.mul(x, x)?, axes)?))),
     ("ReduceLogSum", |b, x, axes| in_float32(b, x, |x| b.log(&b.sum(x, axes)?))),
@@ -37,10 +37,7 @@ pub(super) fn log_sum_exp(b: &Builder, x: &Value, axes: &[usize]) -> Result<Valu
     b.add(b.log(&b.sum(&b.exp(&b.sub(x, &shift)?)?, axes)?)?, shift)
 }
 
-fn reduce(op: &Op, b: &Builder) -> Result<Value> {
-    let Some((_, reduction)) = REDUCTIONS.iter().find(|(key, _)| **key == *op.kind().key()) else {
-        decline!("it is not one of ONNX's reductions")
-    };
+fn reduce(op: &Op, b: &Builder, reduction: Reduction) -> Result<Value> {
     let x = op.input(0)?;
     let mut axes = resolve_axes(&op.integers("axes", 1)?.unwrap_or_default(), x.rank())?;
     if !op.attribute_or("noop_with_empty_axes", false)? && axes.is_empty() {
@@ -51,5 +48,5 @@ fn reduce(op: &Op, b: &Builder) -> Result<Value> {
 }
 
 pub fn table() -> Vec<Converter> {
-    vec![row("Reduce", 1.., reduce)]
+    REDUCTIONS.map(|(key, reduction)| row(key, 1.., move |op, b| reduce(op, b, reduction))).into()
 }

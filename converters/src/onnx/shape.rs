@@ -26,6 +26,10 @@ fn reshape(op: &Op, b: &Builder) -> Result<Value> {
     let target = b.elements(&shape)?;
     // Only TensorRT can tell whether such a length turns out to be the wildcard.
     if target.iter().any(|dim| *dim != -1 && dim.bounds().contains(-1)) {
+        // It is not if the lengths multiply to the input's volume as they are.
+        if !rules.zero_is_placeholder && target.iter().product::<Dim>() == x.volume() {
+            return b.reshape(&x, &target);
+        }
         return b.layer(
             LayerKind::Shuffle(Shuffle { reshape: trtforge_layers::Reshape::Input, ..rules }),
             &[&x, &shape],

@@ -2,19 +2,16 @@
 
 use rustc_hash::FxHashMap;
 use trtforge_graph::{
-    Attribute, DeclaredDim, DeclaredType, Graph, Header, Model, Node, OpKind, ValueId,
+    Attribute, DeclaredDim, DeclaredType, Format, Graph, Header, Model, Node, OpKind, ValueId,
 };
 
-use super::external::ExternalData;
 use super::proto::{self, AttributeType};
 use super::{LATEST_OPSET, dtype_from_code, tensor};
 use crate::Parsed;
+use crate::beside::FilesBeside;
+use crate::limits::Expansion;
 
-/// Functions can call each other, so a small file could expand without end.
-const MAX_INLINED_NODES: usize = 1_000_000;
-const MAX_NESTING: usize = 64;
-
-pub(super) fn import(proto: &proto::Model, external: &mut ExternalData) -> Parsed<Model> {
+pub(super) fn import(proto: &proto::Model, external: &mut FilesBeside) -> Parsed<Model> {
     let functions =
         proto.functions.iter().map(|f| ((domain(&f.domain), &*f.name, &*f.overload), f));
     let mut importer = Importer {
@@ -22,7 +19,7 @@ pub(super) fn import(proto: &proto::Model, external: &mut ExternalData) -> Parse
         external,
         functions: functions.collect(),
         model_opsets: &proto.opset_import,
-        inlined_nodes: 0,
+        expansion: Expansion::default(),
     };
     let body = Body { opsets: &[], prefix: "", arguments: &[], nesting: 0 };
     let graph = proto.graph.as_ref().ok_or("the model has no graph")?;
@@ -30,6 +27,7 @@ pub(super) fn import(proto: &proto::Model, external: &mut ExternalData) -> Parse
     let version =
         |set: &proto::OperatorSet| Some((domain(&set.domain).into(), set.version.try_into().ok()?));
     importer.model.header = Header {
+        format: Format::Onnx,
         ir_version: proto.ir_version,
         opsets: proto.opset_import.iter().filter_map(version).collect(),
         metadata: proto
@@ -74,23 +72,12 @@ struct Body<'a> {
     nesting: usize,
 }
 
-impl Body<'_> {
-    fn nested(self) -> Parsed<Self> {
-        if self.nesting >= MAX_NESTING {
-            return Err(format!(
-                "functions and subgraphs are recursive, or nest deeper than {MAX_NESTING}"
-            ));
-        }
-        Ok(Self { nesting: self.nesting + 1, ..self })
-    }
-}
-
 struct Importer<'p> {
     model: Model,
-    external: &'p mut ExternalData,
+    external: &'p mut FilesBeside,
     functions: FxHashMap<(&'p str, &'p str, &'p str), &'p proto::Function>,
     model_opsets: &'p [proto::OperatorSet],
-    inlined_nodes: usize,
+    expansion: Expansion,
 }
 
 impl<'p> Importer<'p> {
@@ -136,6 +123,11 @@ impl<'p> Importer<'p> {
                 .push(id.ok_or_else(|| format!("nothing computes the output `{}`", output.name))?);
         }
         Ok(graph)
+    }
+
+    fn enter<'b>(&mut self, body: Body<'b>, nodes: usize) -> Parsed<Body<'b>> {
+        self.expansion.add(nodes, body.nesting + 1)?;
+        Ok(Body { nesting: body.nesting + 1, ..body })
     }
 
     fn define<'s>(&mut self, scope: &mut Scope<'s>, name: &'s str, body: Body) -> Parsed<ValueId> {
@@ -209,12 +201,7 @@ impl<'p> Importer<'p> {
         caller: Body,
         nodes: &mut Vec<Node>,
     ) -> Parsed<()> {
-        self.inlined_nodes += function.node.len() + 1;
-        if self.inlined_nodes > MAX_INLINED_NODES {
-            return Err(format!(
-                "the model's functions expand to more than {MAX_INLINED_NODES} nodes"
-            ));
-        }
+        let caller = self.enter(caller, function.node.len())?;
         if call.inputs.len() > function.input.len() || call.outputs.len() > function.output.len() {
             return Err(format!(
                 "node `{}` has more inputs or outputs than function `{}`",
@@ -228,7 +215,7 @@ impl<'p> Importer<'p> {
             opsets: &function.opset_import,
             prefix: &prefix,
             arguments: &arguments,
-            ..caller.nested()?
+            ..caller
         };
 
         let mut scope = Scope::default();
@@ -306,11 +293,11 @@ impl<'p> Importer<'p> {
                 let sparse = proto.sparse_tensor.as_ref().ok_or_else(missing)?;
                 Attribute::Tensor(tensor::import_sparse(sparse, self.external)?)
             }
-            AttributeType::Graph => Attribute::Graph(self.graph(
-                proto.g.as_ref().ok_or_else(missing)?,
-                Some(scope),
-                body.nested()?,
-            )?),
+            AttributeType::Graph => {
+                let graph = proto.g.as_ref().ok_or_else(missing)?;
+                let body = self.enter(body, graph.node.len())?;
+                Attribute::Graph(self.graph(graph, Some(scope), body)?)
+            }
             AttributeType::Undefined => Attribute::Other,
         })
     }

@@ -15,34 +15,25 @@ use trtforge_tensor::Tensor;
 pub use export::{Exported, LARGEST_FILE, export};
 pub use tensor::{dtype_from_code, dtype_to_code, tensor_to_proto};
 
+use crate::beside::FilesBeside;
 use crate::{Parsed, ReadError, in_file, mapped};
-use external::ExternalData;
 
 /// The newest version of the standard operator set whose changes the converters know.
 pub const LATEST_OPSET: u32 = 29;
 
-/// Reads a model, inlines its local functions, sorts its nodes and drops the dead ones.
-///
-/// Weights stay in the mapped files.
-pub fn read_model(path: &Path) -> Result<Model, ReadError> {
-    let _span = tracing::debug_span!("read model").entered();
-    in_file(path, || {
-        let proto = decode_model(mapped::map(path)?)?;
-        let mut external = ExternalData::beside(path)?;
-        let mut model = graph::import(&proto, &mut external)?;
-        model.files = [path.to_owned()].into_iter().chain(external.into_paths()).collect();
-        model.normalize().map_err(|error| error.to_string())?;
-        Ok(model)
-    })
+pub(crate) fn read(path: &Path, file: bytes::Bytes) -> Parsed<Model> {
+    let mut files = FilesBeside::of(path)?;
+    let mut model = graph::import(&decode_model(file)?, &mut files)?;
+    model.files = [path.to_owned()].into_iter().chain(files.into_paths()).collect();
+    model.normalize().map_err(|error| error.to_string())?;
+    Ok(model)
 }
 
 fn decode_model(file: bytes::Bytes) -> Parsed<proto::Model> {
     // Writers put `ir_version` first, which tells a damaged model from another kind of file.
     let starts_like_onnx = matches!(file[..], [0x08, 1..=0x40, ..]);
     let is_plan = crate::is_plan(&file);
-    if file.is_empty() {
-        return Err("the file is empty".into());
-    }
+
     match proto::Model::decode(file) {
         Ok(model) if model.graph.is_some() && !model.opset_import.is_empty() => Ok(model),
         Ok(_) if starts_like_onnx => {
@@ -51,8 +42,8 @@ fn decode_model(file: bytes::Bytes) -> Parsed<proto::Model> {
         Err(error) if starts_like_onnx => {
             Err(format!("the ONNX model is truncated or damaged ({error})"))
         }
-        _ if is_plan => Err("this is a TensorRT engine, not an ONNX model".into()),
-        _ => Err("this is not an ONNX model".into()),
+        _ if is_plan => Err("this is a TensorRT engine, not a model".into()),
+        _ => Err("this is not an ONNX model or a TensorFlow graph".into()),
     }
 }
 
@@ -62,7 +53,7 @@ pub fn read_tensor(path: &Path) -> Result<(String, Tensor), ReadError> {
         let proto =
             proto::Tensor::decode(mapped::map(path)?).ok().filter(|proto| proto.data_type != 0);
         let proto = proto.ok_or("this is not an ONNX tensor, or it is truncated")?;
-        let tensor = tensor::import(&proto, &mut ExternalData::beside(path)?)?;
+        let tensor = tensor::import(&proto, &mut FilesBeside::of(path)?)?;
         Ok((proto.name, tensor))
     })
 }
@@ -75,7 +66,7 @@ pub fn encode_tensor(name: &str, tensor: &Tensor) -> Vec<u8> {
 /// Maps a file that a model names, which must lie in or below the model's folder.
 pub fn read_beside(model: &Path, location: &str) -> Result<bytes::Bytes, ReadError> {
     in_file(model, || {
-        let file = ExternalData::beside(model)?.file(Path::new(location)).cloned();
+        let file = FilesBeside::of(model)?.file(Path::new(location)).cloned();
         file.map_err(|problem| format!("its file `{location}`: {problem}"))
     })
 }

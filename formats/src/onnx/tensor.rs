@@ -3,9 +3,9 @@
 use bytes::Bytes;
 use trtforge_tensor::{DType, Tensor};
 
-use super::external::ExternalData;
 use super::proto;
 use crate::Parsed;
+use crate::beside::FilesBeside;
 
 /// ONNX numbers its element types from 1, in this order.
 const DTYPES: [DType; 28] = {
@@ -66,7 +66,7 @@ pub fn tensor_to_proto(name: &str, tensor: &Tensor) -> proto::Tensor {
     }
 }
 
-pub(super) fn import(proto: &proto::Tensor, external: &mut ExternalData) -> Parsed<Tensor> {
+pub(super) fn import(proto: &proto::Tensor, external: &mut FilesBeside) -> Parsed<Tensor> {
     let mut read = || {
         let code = proto.data_type;
         let dtype =
@@ -74,7 +74,7 @@ pub(super) fn import(proto: &proto::Tensor, external: &mut ExternalData) -> Pars
         let shape = lengths(&proto.dims)?;
         let size = Tensor::size_in_bytes(dtype, &shape).map_err(|error| error.to_string())?;
         let data = match &proto.raw_data {
-            _ if proto.is_external => external.slice(&proto.external_data, size)?,
+            _ if proto.is_external => super::external::slice(external, &proto.external_data, size)?,
             Some(raw) if !raw.is_empty() => raw.clone(),
             _ => typed_data(proto, dtype),
         };
@@ -114,7 +114,7 @@ fn typed_data(proto: &proto::Tensor, dtype: DType) -> Bytes {
 
 pub(super) fn import_sparse(
     proto: &proto::SparseTensor,
-    external: &mut ExternalData,
+    external: &mut FilesBeside,
 ) -> Parsed<Tensor> {
     let (values, indices) = (import(&proto.values, external)?, import(&proto.indices, external)?);
     let dense = lengths(&proto.dims).and_then(|shape| densify(&values, &indices, &shape));

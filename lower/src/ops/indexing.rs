@@ -4,6 +4,7 @@ use trtforge_layers::{GatherMode, LayerKind, SampleMode, ScatterMode, Slice};
 use trtforge_tensor::{DType, Dim, ShapeText};
 
 use super::Arg;
+use crate::channels::reordered;
 use crate::{Builder, Result, Value, invalid, require};
 
 /// The elements `start`, `start + stride` and so on of one axis, `size` of them.
@@ -40,6 +41,9 @@ impl Builder {
     ) -> Result<Value> {
         if spans == Span::whole(x) {
             return Ok(x.clone());
+        }
+        if let Some(first) = self.behind_transpose(x).filter(|_| spans.len() == x.rank()) {
+            return self.channels_last(&self.sample(&first, &reordered(spans), outside, fill)?);
         }
         let fields: [fn(&Span) -> &Dim; 3] =
             [|span| &span.start, |span| &span.size, |span| &span.stride];

@@ -82,6 +82,11 @@ impl Builder {
 
     /// Every length in `shape` is meant as it is: there are no placeholders.
     pub fn reshape(&self, x: &Value, shape: &[Dim]) -> Result<Value> {
+        let early = (x.shape() != shape).then(|| self.reshape_before_transpose(x, shape));
+        early.flatten().unwrap_or_else(|| self.plain_reshape(x, shape))
+    }
+
+    pub(crate) fn plain_reshape(&self, x: &Value, shape: &[Dim]) -> Result<Value> {
         if x.shape() == shape {
             return Ok(x.clone());
         }

@@ -29,7 +29,7 @@ pub fn run(args: &Args, environment: &Environment) -> Result<Status> {
         Ok(_) => Purpose::Running,
         Err(_) => Purpose::Shipping,
     };
-    let (subject, is_saved) = match saved(args, environment)? {
+    let (subject, is_saved) = match saved(args)? {
         Some(subject) => (subject, true),
         None => (time_builds(args, purpose, environment, &mut results)?, false),
     };
@@ -82,15 +82,15 @@ enum Subject {
     Split(Box<Program>),
 }
 
-fn saved(args: &Args, environment: &Environment) -> Result<Option<Subject>> {
+fn saved(args: &Args) -> Result<Option<Subject>> {
     if let Some(plan) = trtforge_formats::read_plan(&args.model.path)? {
         return Ok(Some(Subject::Engine(plan)));
     }
-    environment.protect([args.model.path.clone()]);
-    let model = crate::read_model(&args.model.path)?;
-    if !trtforge_fallback::is_saved(&model) {
+    // Only an ONNX file can hold engines. A model that cannot be read is reported when it is built.
+    let Some(model) = crate::read_model(&args.model.path).ok().filter(trtforge_fallback::is_saved)
+    else {
         return Ok(None);
-    }
+    };
     let profile = args.model.profile(&model, Unbounded::Refuse)?;
     Ok(Some(Subject::Split(Program::saved(model, profile, &args.model.path)?.into())))
 }

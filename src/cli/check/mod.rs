@@ -4,10 +4,12 @@ mod page;
 
 use std::cmp::Reverse;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::Result;
 use serde_json::{Value, json};
 use trtforge_fallback::{Cause, Plan};
+use trtforge_precision::Reason;
 use trtforge_runtime::{Refused, StaticCost};
 
 use super::precision::Kept;
@@ -15,8 +17,6 @@ use super::terminal::{say, say_json};
 use super::units::{bytes, flops};
 use super::{Environment, Status, model, split};
 use crate::{Compiled, Error, Unbounded};
-use std::sync::Arc;
-use trtforge_precision::Reason;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -38,42 +38,61 @@ pub fn run(args: &Args, environment: &Environment) -> Result<Status> {
     let (nodes, profile) =
         (model.graph.node_count(), args.model.profile(&model, Unbounded::Allow)?);
     let request = args.model.request(&model)?;
-    let mut plan =
-        environment.measure("convert", || Plan::new(&model, profile.clone(), &request))?;
-    let mut kept = Kept::new();
-    for (reason, nodes) in
-        plan.segments.iter_mut().flat_map(|segment| args.model.narrow(&mut segment.compiled))
+    let convert = || crate::compile(&model, profile.clone(), request.options, request.registry);
+    let mut whole = match environment.measure("convert", convert) {
+        Ok(compiled) => Ok(compiled),
+        Err(Error::Refused(refused)) => Err(refused),
+        Err(error) => return Err(error.into()),
+    };
+    let needs_plan =
+        whole.is_err() || args.json || args.html.is_some() || !request.keep_out.is_empty();
+    let mut plan = match needs_plan
+        .then(|| environment.measure("convert", || Plan::new(&model, profile, &request)))
+        .transpose()
     {
+        Err(stranded @ trtforge_fallback::Error::Stranded(_)) => {
+            return report_stranded(args, nodes, whole.err(), stranded);
+        }
+        plan => plan?,
+    };
+    if plan
+        .iter()
+        .flat_map(Plan::departures)
+        .any(|(departure, _)| departure.cause == Cause::KeptOut)
+    {
+        whole = Err(Refused::default());
+    }
+    let networks: Vec<_> = match &mut whole {
+        Ok(compiled) => vec![compiled],
+        Err(_) => plan
+            .iter_mut()
+            .flat_map(|plan| &mut plan.segments)
+            .map(|segment| &mut segment.compiled)
+            .collect(),
+    };
+    let mut kept = Kept::new();
+    for (reason, nodes) in networks.into_iter().flat_map(|compiled| args.model.narrow(compiled)) {
         kept.entry(reason).or_default().extend(nodes);
     }
-    if let Some(path) = &args.html {
-        environment.create_output(path)?.finish(page::of(&plan, &args.model.path).as_bytes())?;
+    if let Some((path, plan)) = args.html.as_ref().zip(plan.as_ref()) {
+        environment.create_output(path)?.finish(page::of(plan, &args.model.path).as_bytes())?;
     }
-    let whole = match plan.departures().keys().any(|departure| departure.cause == Cause::KeptOut) {
-        true => Err(Refused::default()),
-        false => match args.model.compile(&model, profile, environment) {
-            Ok(compiled) => Ok(compiled),
-            Err(error) => match error.downcast()? {
-                Error::Refused(refused) => Err(refused),
-                error => return Err(error.into()),
-            },
-        },
-    };
-    match &whole {
-        Ok(compiled) if args.json => {
-            say_json(&with_split(converted_json(nodes, compiled), &plan, &kept))?
+    match (&whole, &plan) {
+        (Ok(compiled), Some(plan)) if args.json => {
+            say_json(&with_split(converted_json(nodes, compiled), plan, &kept))?
         }
-        Err(refused) if args.json => {
-            say_json(&with_split(refused_json(nodes, refused), &plan, &kept))?
+        (Ok(compiled), _) if args.layers => say(compiled.network.to_string().trim_end())?,
+        (Ok(compiled), _) => describe(nodes, compiled)?,
+        (Err(refused), Some(plan)) if args.json => {
+            say_json(&with_split(refused_json(nodes, refused), plan, &kept))?
         }
-        Ok(compiled) if args.layers => say(compiled.network.to_string().trim_end())?,
-        Err(_) if args.layers && args.model.fallback => {
+        (Err(_), Some(plan)) if args.layers && args.model.fallback => {
             plan.segments.iter().try_for_each(|segment| {
                 say(format_args!("# {}\n{}", segment.name, segment.compiled.network))
             })?
         }
-        Ok(compiled) => describe(nodes, compiled)?,
-        Err(refused) => describe_split(&plan, refused, args.model.fallback)?,
+        (Err(refused), Some(plan)) => describe_split(plan, refused, args.model.fallback)?,
+        (Err(_), None) => unreachable!("a refused model is planned"),
     }
     for (reason, nodes) in kept.iter().filter(|_| !args.json && !args.layers) {
         say(format_args!("In float32, since {reason}:\n  {}", split::some_of(nodes)))?;
@@ -81,8 +100,26 @@ pub fn run(args: &Args, environment: &Environment) -> Result<Status> {
     Ok(if whole.is_ok() || args.model.fallback { Status::Done } else { Status::Refused })
 }
 
+/// For a model that cannot be split either.
+fn report_stranded(
+    args: &Args,
+    nodes: usize,
+    refused: Option<Refused>,
+    stranded: trtforge_fallback::Error,
+) -> Result<Status> {
+    match refused {
+        Some(refused) if args.json => say_json(&refused_json(nodes, &refused))?,
+        Some(refused) if !args.model.fallback => say(refused)?,
+        _ => return Err(stranded.into()),
+    }
+    Ok(Status::Refused)
+}
+
 fn with_split(mut report: Value, plan: &Plan, kept: &Kept) -> Value {
-    let group = |(reason, nodes): (&Reason, &Vec<Arc<str>>)| json!({ "reason": reason.to_string(), "nodes": nodes.iter().map(|node| &**node).collect::<Value>() });
+    let group = |(reason, nodes): (&Reason, &Vec<Arc<str>>)| {
+        let nodes: Value = nodes.iter().map(|node| &**node).collect();
+        json!({ "reason": reason.to_string(), "nodes": nodes })
+    };
     report["float32"] = kept.iter().map(group).collect();
     report["split"] = split::json(plan);
     report

@@ -338,6 +338,12 @@ impl From<i64> for Dim {
     }
 }
 
+impl From<Symbol> for Dim {
+    fn from(symbol: Symbol) -> Self {
+        Self::from_atom(Atom::Symbol(symbol))
+    }
+}
+
 impl From<i32> for Dim {
     fn from(value: i32) -> Self {
         Self::from(i64::from(value))

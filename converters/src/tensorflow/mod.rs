@@ -1,0 +1,80 @@
+//! TensorFlow's operators, each written in ONNX's.
+//!
+//! So what an operation means in layers exists once, and these nodes can run on ONNX Runtime too.
+//! A converter here computes only through [`Standard`], never with the builder.
+
+mod arithmetic;
+mod blocks;
+mod control;
+mod convolution;
+mod detection;
+mod elementwise;
+mod generate;
+mod indexing;
+mod linear;
+mod lists;
+mod loops;
+mod normalization;
+mod pooling;
+mod quantize;
+mod reduce;
+mod resize;
+mod selection;
+mod shape;
+mod slice;
+mod standard;
+mod window;
+
+use trtforge_registry::Outputs;
+
+use crate::Family;
+use prelude::*;
+
+mod prelude {
+    pub use trtforge_layers::TensorType;
+    pub use trtforge_lower::{Arg, Result, Value, decline, invalid, require};
+    pub use trtforge_registry::{Call, Converter, Op, resolve_axes, resolve_axis};
+    pub use trtforge_tensor::{DType, Dim, Tensor};
+
+    pub(super) use super::standard::{Standard, axis_input, constant_integers, type_attribute};
+    pub(super) use super::{row, same};
+}
+
+/// One row of a table. `operators` are separated by spaces, and lack their `tf::`.
+fn row<R: Outputs>(
+    operators: &str,
+    function: impl Fn(&Op, &Standard) -> Result<R> + Send + Sync + 'static,
+) -> Converter {
+    let keys: Vec<_> = operators.split(' ').map(|operator| format!("tf::{operator}")).collect();
+    crate::row(&keys.join(" "), 1.., move |op, b| function(op, &Standard { op, b }))
+}
+
+/// Operators that are this one of ONNX's under another name.
+fn same(operators: &str, standard: &'static str) -> Converter {
+    row(operators, move |op, s| s.call(standard, &op.inputs_from(0)?))
+}
+
+pub(crate) const FAMILIES: &[Family] = &[
+    Family { path: &["Elementwise", "Unary"], table: elementwise::unary_table },
+    Family { path: &["Elementwise", "Binary"], table: arithmetic::table },
+    Family { path: &["Elementwise"], table: elementwise::table },
+    Family { path: &["Bitwise"], table: arithmetic::bitwise_table },
+    Family { path: &["Generator"], table: generate::table },
+    Family { path: &["Layout"], table: shape::table },
+    Family { path: &["Layout"], table: slice::table },
+    Family { path: &["Layout"], table: blocks::table },
+    Family { path: &["Indexing"], table: indexing::table },
+    Family { path: &["Reduction", "Reduce"], table: reduce::table },
+    Family { path: &["Reduction"], table: reduce::scan_table },
+    Family { path: &["Selection"], table: selection::table },
+    Family { path: &["Selection"], table: detection::table },
+    Family { path: &["Normalization"], table: normalization::table },
+    Family { path: &["Linear"], table: linear::table },
+    Family { path: &["Spatial", "Convolution"], table: convolution::table },
+    Family { path: &["Spatial", "Pooling"], table: pooling::table },
+    Family { path: &["Spatial", "Sampling"], table: resize::table },
+    Family { path: &["Quantization"], table: quantize::table },
+    Family { path: &["ControlFlow"], table: control::table },
+    Family { path: &["ControlFlow"], table: loops::table },
+    Family { path: &["Container"], table: lists::table },
+];

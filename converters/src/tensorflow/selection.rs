@@ -1,0 +1,70 @@
+//! Operators that pick elements by their values.
+
+use trtforge_tensor::Bounds;
+
+use super::prelude::*;
+
+/// A length that data decides.
+pub(super) fn unknown_length() -> Dim {
+    Dim::symbol(None, Bounds::LENGTH)
+}
+
+fn arg(operator: &'static str) -> Converter {
+    row(operator, move |op, s| {
+        let x = op.input(0)?;
+        let x = if x.dtype() == DType::Bool { s.cast(&x, DType::Int32)? } else { x };
+        let call = Call::new(operator, [&x])
+            .with("axis", axis_input(op, 1, x.rank())?)
+            .with("keepdims", false);
+        s.cast(&s.one(call)?, type_attribute(op, "output_type", DType::Int64)?)
+    })
+}
+
+fn top_k(op: &Op, s: &Standard) -> Result<[Value; 2]> {
+    let (x, k) = (op.input(0)?, Value::from_dims(&[s.b.element(&op.input(1)?)?]));
+    // Sorted results are right either way.
+    op.ignore(&["sorted"]);
+    let found = op.apply(Call { outputs: 2, ..Call::new("TopK", [&x, &k]) })?;
+    Ok([found[0].clone(), s.cast(&found[1], type_attribute(op, "index_type", DType::Int32)?)?])
+}
+
+fn coordinates(op: &Op, s: &Standard) -> Result<Value> {
+    let x = op.input(0)?;
+    let fallback_types =
+        vec![TensorType { dtype: DType::Int64, shape: vec![x.rank().into(), unknown_length()] }];
+    s.transpose(
+        &s.one(Call { fallback_types, ..Call::new("NonZero", [&s.cast(&x, DType::Bool)?]) })?,
+        &[1, 0],
+    )
+}
+
+fn unique(op: &Op, s: &Standard) -> Result<[Value; 2]> {
+    let (x, count) = (op.input(0)?, unknown_length());
+    if !s.b.is_sketch() {
+        decline!("its result's shape depends on its input's values, and an engine's shapes cannot");
+    }
+    // ONNX Runtime's takes few types.
+    let wide = if x.dtype().is_integer() { s.cast(&x, DType::Int64)? } else { x.clone() };
+    let types = [(wide.dtype(), count.clone()), (DType::Int64, count), (DType::Int64, x.volume())];
+    let fallback_types =
+        types.map(|(dtype, length)| TensorType { dtype, shape: vec![length] }).into();
+    let found = op.apply(Call {
+        outputs: 3,
+        fallback_types,
+        ..Call::new("Unique", [&wide]).with("sorted", false)
+    })?;
+    Ok([
+        s.cast(&found[0], x.dtype())?,
+        s.cast(&found[2], type_attribute(op, "out_idx", DType::Int32)?)?,
+    ])
+}
+
+pub fn table() -> Vec<Converter> {
+    vec![
+        arg("ArgMax"),
+        arg("ArgMin"),
+        row("TopKV2", top_k),
+        row("Unique", unique),
+        row("Where", coordinates),
+    ]
+}

@@ -1,0 +1,62 @@
+//! ONNX Runtime knows no TensorFlow operator. Their converters tell their types, and spell them
+//! in ONNX's.
+
+use std::collections::HashMap;
+
+use trtforge_graph::{DeclaredDim, DeclaredType, Model, Node};
+use trtforge_lower::Builder;
+use trtforge_registry::{Registry, convert, expand};
+use trtforge_runtime::{Profile, Refused};
+use trtforge_tensor::Dim;
+
+use crate::execute::is_segment;
+use crate::survey::start;
+use crate::{Error, Result};
+
+/// Declares the type of each value that has one if data may decide shapes.
+pub(crate) fn sketch_types(
+    model: &mut Model,
+    profile: &Profile,
+    registry: &Registry,
+) -> Result<()> {
+    let builder = Builder::sketch();
+    let start = start(&builder, profile, HashMap::new(), &|_| false);
+    let mut names: HashMap<Dim, String> =
+        start.lengths.iter().map(|(name, dim)| (dim.clone(), name.clone())).collect();
+    let values = convert(model, start, registry, &builder)
+        .map_err(|fault| Error::Compile(fault.into()))?
+        .values;
+    for id in model.graph.nodes.iter().flat_map(Node::writes) {
+        let (info, Some(value)) = (&mut model.values[id.index()], &values[id.index()]) else {
+            continue;
+        };
+        let dim = |(axis, dim): (usize, &Dim)| match dim.fixed() {
+            Some(length) => DeclaredDim::Fixed(length as usize),
+            None => DeclaredDim::Named(
+                names.entry(dim.clone()).or_insert_with(|| format!("{}_{axis}", info.name)).clone(),
+            ),
+        };
+        let shape = Some(value.shape().iter().enumerate().map(dim).collect());
+        info.declared =
+            value.items().is_none().then(|| DeclaredType { dtype: value.dtype(), shape });
+    }
+    Ok(())
+}
+
+/// A TensorFlow model in ONNX's operators, for the shapes of this profile.
+pub fn in_onnx_operators(model: &Model, profile: &Profile, registry: &Registry) -> Result<Model> {
+    let builder = Builder::sketch();
+    let (expanded, mut nodes) =
+        expand(model, start(&builder, profile, HashMap::new(), &|_| false), registry, &builder)
+            .map_err(|fault| Error::Compile(fault.into()))?;
+    nodes.retain(|refusal| !is_segment(refusal.kind));
+    let is_left = |node: &&Node| {
+        node.kind.key().starts_with("tf::") && nodes.iter().all(|own| own.node != node.name)
+    };
+    let unchecked: Vec<_> =
+        expanded.graph.nodes.iter().filter(is_left).map(|node| node.name.clone()).collect();
+    if nodes.is_empty() && unchecked.is_empty() {
+        return Ok(expanded);
+    }
+    Err(Error::Stranded(Refused { nodes, unchecked, ..Refused::default() }))
+}

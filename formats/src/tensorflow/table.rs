@@ -1,0 +1,70 @@
+//! A checkpoint's index, which is a LevelDB table without compression.
+
+use std::collections::BTreeMap;
+
+use bytes::{Buf, Bytes};
+
+const FOOTER_BYTES: usize = 48;
+const MAGIC: [u8; 8] = 0xdb47_7524_8b80_fb57_u64.to_le_bytes();
+/// Keys share prefixes, so a small table could spell gigabytes of them.
+const MAX_KEY_BYTES: usize = 1 << 28;
+
+/// CRC-32C, masked as TensorFlow stores it.
+pub(super) fn checksum(data: &[u8]) -> u32 {
+    crc32c::crc32c(data).rotate_right(15).wrapping_add(0xa282_ead8)
+}
+
+fn number(bytes: &mut Bytes) -> Option<usize> {
+    prost::encoding::decode_varint(bytes).ok()?.try_into().ok()
+}
+
+fn take(bytes: &mut Bytes, count: usize) -> Option<Bytes> {
+    (count <= bytes.len()).then(|| bytes.split_to(count))
+}
+
+struct Reader<'f> {
+    file: &'f Bytes,
+    /// What is left for keys, and for blocks, which a damaged index could list again and again.
+    budget: usize,
+}
+
+impl Reader<'_> {
+    /// The entries of the block whose offset and size come next in `handle`.
+    fn block(&mut self, handle: &mut Bytes) -> Option<Vec<(Vec<u8>, Bytes)>> {
+        let (offset, size, mut rest) = (number(handle)?, number(handle)?, self.file.clone());
+        self.budget = self.budget.checked_sub(size)?;
+        take(&mut rest, offset)?;
+        // The byte after a block names its compression.
+        let checked = take(&mut rest, size.checked_add(1)?)?;
+        if checked[size] != 0 || rest.try_get_u32_le().ok()? != checksum(&checked) {
+            return None;
+        }
+        let restarts = checked.slice(size.checked_sub(4)?..).get_u32_le() as usize;
+        let mut data = checked.slice(..size.checked_sub(4 * (restarts + 1))?);
+        let (mut entries, mut key) = (Vec::new(), Vec::new());
+        while !data.is_empty() {
+            let (shared, fresh, length) =
+                (number(&mut data)?, number(&mut data)?, number(&mut data)?);
+            key = [key.get(..shared)?, &take(&mut data, fresh)?].concat();
+            self.budget = self.budget.checked_sub(key.len())?;
+            entries.push((key.clone(), take(&mut data, length)?));
+        }
+        Some(entries)
+    }
+}
+
+/// `None` if the table is damaged.
+pub(super) fn read(file: &Bytes) -> Option<BTreeMap<Vec<u8>, Bytes>> {
+    let mut footer = file.slice(file.len().checked_sub(FOOTER_BYTES)?..);
+    if !footer.ends_with(&MAGIC) {
+        return None;
+    }
+    // The first handle is of a block that checkpoints leave empty.
+    number(&mut footer).and(number(&mut footer))?;
+    let (mut reader, mut entries) =
+        (Reader { file, budget: file.len() + MAX_KEY_BYTES }, BTreeMap::new());
+    for (_, mut handle) in reader.block(&mut footer)? {
+        entries.extend(reader.block(&mut handle)?);
+    }
+    Some(entries)
+}

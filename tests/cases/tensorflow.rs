@@ -1,0 +1,110 @@
+//! The cases in `tests/tensorflow`, whose outputs real TensorFlow computed.
+
+use std::collections::HashSet;
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use libtest_mimic::Trial;
+use trtforge::fallback::onnx_runtime::{Session, Use};
+use trtforge::fallback::{Executor, Plan, Request, in_onnx_operators};
+use trtforge::formats::read_npz;
+use trtforge::layers::LayerKind;
+use trtforge::{Compiled, Model, Tensor, Unbounded};
+
+use crate::case::{Case, DataSet};
+use crate::{RANDOM_TOLERANCE, build, case_names, random_case, trial};
+
+pub fn trials() -> Vec<Trial> {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/tensorflow");
+    let of_case = |name: String| {
+        let folder = root.join("cases").join(&name);
+        trial(format!("tensorflow::{name}"), move || test(&name, read(&folder)?))
+    };
+    case_names(&root, "cases").into_iter().map(of_case).collect()
+}
+
+fn read(folder: &Path) -> Result<Case> {
+    let path =
+        ["model.pb", "model"].map(|name| folder.join(name)).into_iter().find(|path| path.exists());
+    let model = trtforge::read_model(&path.context("there is no model")?)?;
+    let tensors = |file: String, model: &Model, ids: &[_]| -> Result<Vec<Tensor>> {
+        let (stored, names) = (read_npz(&folder.join(file))?, model.names(ids));
+        ensure!(stored.len() == names.len(), "the model has {names:?}");
+        let named = |name: &&str| Some(stored.iter().find(|own| own.0 == *name)?.1.clone());
+        names
+            .iter()
+            .map(|name| named(name).with_context(|| format!("TensorFlow has no `{name}`")))
+            .collect()
+    };
+    let data_set = |number| {
+        Ok(DataSet {
+            inputs: tensors(format!("inputs_{number}.npz"), &model, &model.graph.inputs)?,
+            outputs: tensors(format!("outputs_{number}.npz"), &model, &model.graph.outputs)?,
+        })
+    };
+    let data_sets = (0..2).map(data_set).collect::<Result<_>>()?;
+    Ok(Case { model, data_sets, tolerance: RANDOM_TOLERANCE })
+}
+
+fn test(name: &str, case: Case) -> Result<()> {
+    let expanded = in_onnx_operators(&case.model, &case.profile()?, trtforge::converters()?);
+    if name == "newer_than_fallback" {
+        ensure!(
+            expanded.is_err_and(|error| error.to_string().contains("ONNX Runtime cannot run it"))
+        );
+    } else {
+        let mut session = Session::of(&expanded?, Use::Reference)?;
+        case.check(|inputs| Ok(session.run(inputs)?.into_iter().flatten().collect()))
+            .context("in ONNX's operators")?;
+    }
+    if name.starts_with("fallback") {
+        return split(&case);
+    }
+    let open = trtforge::Profile::resolve(&case.model, &Default::default(), Unbounded::Allow)?;
+    let fixed = Case { data_sets: case.data_sets[1..].to_vec(), ..case.clone() };
+    for (form, case, profile) in [("open", &case, open), ("fixed", &fixed, fixed.profile()?)] {
+        let compiled = case.compile(profile)?.map_err(|refusal| anyhow!(refusal));
+        let checked = compiled.and_then(|compiled| {
+            ensure!(
+                !name.ends_with("convolutional") || !transposes_inside(&compiled),
+                "it transposes:\n{}",
+                compiled.network
+            );
+            case.check(|inputs| Ok(compiled.run_on_cpu(inputs)?))
+        });
+        checked.with_context(|| format!("with {form} shapes"))?;
+    }
+    random_case(name, case)
+}
+
+/// Whether a transpose lies between two convolutions.
+fn transposes_inside(compiled: &Compiled) -> bool {
+    let (mut convolved, mut transposed) = (HashSet::new(), HashSet::new());
+    for layer in compiled.network.layers.iter().filter(|layer| layer.kind != LayerKind::Shape) {
+        let reads = |set: &HashSet<_>| layer.inputs.iter().flatten().any(|id| set.contains(id));
+        let convolves =
+            matches!(layer.kind, LayerKind::Convolution(_) | LayerKind::Deconvolution(_));
+        let transposes = matches!(&layer.kind, LayerKind::Shuffle(own) if own.first.is_some() || own.second.is_some());
+        if convolves && reads(&transposed) {
+            return true;
+        }
+        if reads(&transposed) || (transposes && reads(&convolved)) {
+            transposed.extend(layer.outputs.iter().copied());
+        }
+        if convolves || reads(&convolved) {
+            convolved.extend(layer.outputs.iter().copied());
+        }
+    }
+    false
+}
+
+fn split(case: &Case) -> Result<()> {
+    let plan = Plan::new(&case.model, case.profile()?, &Request::new(trtforge::converters()?))?;
+    ensure!(!plan.segments.is_empty() && !plan.departures().is_empty(), "it is not split");
+    let mut executor = Executor::new(&plan.outer);
+    case.check(|inputs| {
+        executor
+            .run(inputs, |number, inputs| Ok(plan.segments[number].compiled.run_on_cpu(inputs)?))
+    })?;
+    plan.segments.iter().try_for_each(|segment| build(&segment.compiled, false))
+}
