@@ -33,6 +33,7 @@ pub struct Builder {
     pub(crate) keeps_pieces: bool,
     pub(crate) fusions: RefCell<Vec<Fusion>>,
     pub(crate) regions: Cell<u32>,
+    pub(crate) open_branches: Cell<u32>,
 }
 
 impl Builder {

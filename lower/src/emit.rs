@@ -64,6 +64,10 @@ impl Emitter {
         Value { dtype: ty.dtype, shape: ty.shape.as_slice().into(), content: Content::Computed(id) }
     }
 
+    pub fn is_from_shapes(&self, id: TensorId) -> bool {
+ self.from_shapes[id.index()]
+}
+
     pub fn producer(&self, id: TensorId) -> Option<usize> {
         self.producers.get(&id).copied()
     }

@@ -1,9 +1,5 @@
 //! Loops and conditionals.
 
-use std::cell::RefCell;
-use std::collections::hash_map::Entry;
-
-use rustc_hash::FxHashMap;
 use trtforge_layers::{LayerKind, LoopOutput, Operand, Region, SampleMode, TripLimit, infer};
 use trtforge_tensor::Dim;
 
@@ -14,8 +10,14 @@ use crate::{Builder, Error, Result, Span, Value, decline, require};
 pub struct Branch<'b> {
     builder: &'b Builder,
     region: Region,
-    /// 1 or 0, if the condition follows from shapes.
-    known_condition: Option<Dim>,
+    condition: Value,
+    first_layer: usize,
+}
+
+impl Drop for Branch<'_> {
+    fn drop(&mut self) {
+        self.builder.open_branches.update(|count| count - 1);
+    }
 }
 
 /// A loop that is being built. Its body is whatever is computed from its recurrences and iterators.
@@ -32,13 +34,10 @@ impl Builder {
 
     /// Starts a conditional on a boolean of one element.
     pub fn branch(&self, condition: &Value) -> Result<Branch<'_>> {
-        let region = self.new_region();
-        self.layer_outputs(LayerKind::Condition(region), &[Some(&self.reshape(condition, &[])?)])?;
-        Ok(Branch {
-            builder: self,
-            region,
-            known_condition: condition.known_elements().and_then(|mut elements| elements.pop()),
-        })
+        let (region, condition) = (self.new_region(), self.reshape(condition, &[])?);
+        self.layer_outputs(LayerKind::Condition(region), &[Some(&condition)])?;
+        self.open_branches.update(|count| count + 1);
+        Ok(Branch { builder: self, region, condition, first_layer: self.emitter.borrow().network.layers.len() })
     }
 
     /// Starts a loop, which needs a count, a condition or both.
@@ -52,24 +51,39 @@ impl Builder {
 }
 
 impl Branch<'_> {
-    /// Gives a function that takes values into one branch, so that what is computed from them
-    /// runs only there. Each branch needs its own.
-    pub fn entrance(&self) -> impl Fn(&Value) -> Result<Value> {
-        // TensorRT-RTX's builder can fail if a tensor enters one branch twice.
-        let entered = RefCell::new(FxHashMap::default());
-        move |value| {
-            let Content::Computed(id) = value.content else { return Ok(value.clone()) };
-            Ok(match entered.borrow_mut().entry((id, value.dtype)) {
-                Entry::Occupied(inner) => Value::clone(inner.get()),
-                Entry::Vacant(place) => place
-                    .insert(self.builder.layer(LayerKind::ConditionalInput(self.region), &[value])?)
-                    .clone(),
-            })
+    /// Takes a value into one branch, so that what is computed from it runs only there.
+    pub fn enter(&self, value: &Value) -> Result<Value> {
+        match value.content {
+            Content::Computed(_) => self.builder.layer(LayerKind::ConditionalInput(self.region), &[value]),
+            _ => Ok(value.clone()),
         }
     }
 
-    /// The result of whichever branch is taken.
-    pub fn join(&self, then: &Value, otherwise: &Value) -> Result<Value> {
+    /// The results of whichever branch is taken.
+    pub fn join(self, then: &[Value], otherwise: &[Value]) -> Result<Vec<Value>> {
+        require!(then.len() == otherwise.len(), "its branches have {} and {} outputs", then.len(), otherwise.len());
+        let pairs = || then.iter().zip(otherwise);
+        // TensorRT-RTX's builder fails on a conditional within another if it gives a dynamic shape.
+        let is_unbuildable = self.builder.open_branches.get() > 1 && then.iter().any(|x| x.ty().fixed_shape().is_none());
+        if is_unbuildable && pairs().all(|(a, b)| a.shape == b.shape) && self.run_both_branches() {
+            return pairs().map(|(a, b)| self.builder.select(&self.condition, a, b)).collect();
+        }
+        pairs().map(|(then, otherwise)| self.join_one(then, otherwise)).collect()
+    }
+
+    /// Dissolves the conditional, unless it may guard against a shape or an endless loop.
+    fn run_both_branches(&self) -> bool {
+        let mut emitter = self.builder.emitter.borrow_mut();
+        let is_from_shapes = self.condition.tensor_id().is_none_or(|id| emitter.is_from_shapes(id));
+        let layers = &mut emitter.network.layers[self.first_layer..];
+        let is_safe = !is_from_shapes && !layers.iter().any(|layer| matches!(layer.kind, LayerKind::TripLimit(..)));
+        for layer in layers.iter_mut().filter(|layer| is_safe && layer.kind == LayerKind::ConditionalInput(self.region)) {
+            layer.kind = LayerKind::Identity;
+        }
+        is_safe
+    }
+
+    fn join_one(&self, then: &Value, otherwise: &Value) -> Result<Value> {
         let (b, kind) = (self.builder, LayerKind::ConditionalOutput(self.region));
         let pairs = || then.shape.iter().zip(otherwise.shape());
         let shares_dynamic_length = pairs().any(|(a, b)| a == b && a.fixed().is_none());
@@ -78,7 +92,7 @@ impl Branch<'_> {
         }
         // Where shapes decide the branch, they decide the result's shape too. Both results are
         // padded to one shape, which TensorRT handles far better than two.
-        match &self.known_condition {
+        match self.condition.known_elements().and_then(|mut elements| elements.pop()) {
             Some(holds) => {
                 let padded = |x: &Value| {
                     let room =

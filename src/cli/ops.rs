@@ -52,11 +52,15 @@ fn say_markdown(list: &[(OpKind, Vec<Arc<Converter>>)]) -> Result<()> {
         by_family
             .entry(families(*kind).join(" > "))
             .or_default()
-            .push(format!("`{kind}` {}", opsets.join(" and ")));
+            .push(match kind.key().starts_with("tf::") {
+    true => format!("`{kind}`"),
+    false => format!("`{kind}` {}", opsets.join(" and ")),
+});
     }
     say(format_args!(
         "# Operators\n\n\
-         These {} operators convert, in the opsets shown. [Coverage](coverage.md) has the limits.\n\
+         These {} operators convert, ONNX's in the opsets shown. [Coverage](coverage.md) and\n\
+         [TensorFlow](tensorflow.md) have the limits.\n\
          `trtforge ops --markdown` writes this page.\n\n\
          | Family | Operators |\n|---|---|",
         list.len()

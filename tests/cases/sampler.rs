@@ -265,7 +265,8 @@ impl Sampler {
     fn regions(&self) -> Result<()> {
         let (b, x) = (&self.b, self.float(&[2, 3]));
         let branch = b.branch(&self.input(DType::Bool, &[]))?;
-        self.keep(branch.join(&b.exp(&branch.entrance()(&x)?)?, &b.neg(&branch.entrance()(&x)?)?));
+        let sides = [b.exp(&branch.enter(&x)?)?, b.neg(&branch.enter(&x)?)?];
+        self.keep(branch.join(&sides[..1], &sides[1..]).map(|mut joined| joined.remove(0)));
         let body = b.repeat();
         body.limit(TripLimit::Count, &Value::from_dim(3))?;
         let total = body.recurrence(&self.float(&[2]))?;

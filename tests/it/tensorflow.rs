@@ -267,6 +267,6 @@ fn a_split_model_is_saved_as_onnx() {
             && saved.graph.nodes.iter().all(|node| !node.kind.key().starts_with("tf::"))
     );
     let folder = folder_of("signatures");
-    folder.run("bench model --shape x=2x3 --builds 1").succeeds();
+    folder.run("bench model --shape x=2x3 --rounds 1").succeeds();
     folder.run("build model --shape x=2x3 -o model/variables/variables.index").fails_with("model");
 }

@@ -17,15 +17,9 @@ fn conditional(op: &Op, b: &Builder) -> Result<Vec<Value>> {
         return op.convert_graph(if known != 0.0 { then } else { otherwise }, &[], &as_is);
     }
     let branch = b.branch(&condition)?;
-    let side = |graph: &Graph| op.convert_graph(graph, &[], &branch.entrance());
+    let side = |graph: &Graph| op.convert_graph(graph, &[], &|captured| branch.enter(captured));
     let (then, otherwise) = (side(then)?, side(otherwise)?);
-    require!(
-        then.len() == otherwise.len(),
-        "its branches have {} and {} outputs",
-        then.len(),
-        otherwise.len()
-    );
-    then.iter().zip(&otherwise).map(|(then, otherwise)| branch.join(then, otherwise)).collect()
+    branch.join(&then, &otherwise)
 }
 
 fn repeat(op: &Op, b: &Builder) -> Result<Vec<Option<Value>>> {

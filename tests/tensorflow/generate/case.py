@@ -58,9 +58,7 @@ def flat(outputs):
             yield key, value
 
 
-def save_graph(folder, graph_def, inputs):
-    """The outputs are the nodes under `out/`."""
-    names = [node.name for node in graph_def.node if node.name.startswith("out/")]
+def save_graph(folder, graph_def, inputs, names):
     graph_def.ClearField("debug_info")
     (folder / "model.pb").write_bytes(graph_def.SerializeToString(deterministic=True))
     # Grappler stays off, so that each node is computed as the graph has it.
@@ -91,10 +89,9 @@ def frozen(name=None, control_flow="functions", **inputs):
             specs = [own.spec(key) for key, own in inputs.items()]
             if control_flow == "lowered":
                 traced = tf.function(named, autograph=False).get_concrete_function(*specs)
-                graph_def = convert_variables_to_constants_v2(traced).graph.as_graph_def()
-                finals = [node.name for node in graph_def.node if node.name.startswith("out/")]
-                graph_def = tf.compat.v1.graph_util.extract_sub_graph(graph_def, finals)
-                return save_graph(folder, graph_def, inputs)
+                graph = convert_variables_to_constants_v2(traced).graph
+                finals = [tensor.op.name for tensor in graph.outputs]
+                return save_graph(folder, graph.as_graph_def(), inputs, finals)
             if control_flow == "v1":
                 tf.compat.v1.disable_control_flow_v2()
             with tf.Graph().as_default() as graph:
@@ -102,7 +99,7 @@ def frozen(name=None, control_flow="functions", **inputs):
                 finals = [tensor.op.name for tensor in named(*tensors)]
             tf.compat.v1.enable_control_flow_v2()
             needed = tf.compat.v1.graph_util.extract_sub_graph(graph.as_graph_def(), finals)
-            return save_graph(folder, needed, inputs)
+            return save_graph(folder, needed, inputs, finals)
 
         CASES[name or function.__name__] = build
         return function
