@@ -39,7 +39,7 @@ fn engine(criterion: &mut Criterion) {
 fn latency(criterion: &mut Criterion, engine: &trtforge::tensorrt::Engine) {
     use trtforge::tensorrt::{ContextOptions, Runner};
 
-    let input = trtforge::runtime::sample_tensor(trtforge::DType::Float32, &[8, support::WIDTH], 0);
+    let input = trtforge_runtime::sample_tensor(trtforge::DType::Float32, &[8, support::WIDTH], 0);
     let mut group = criterion.benchmark_group("latency");
     for (name, cuda_graph) in [("launches", false), ("graph", true)] {
         let mut runner = Runner::new(

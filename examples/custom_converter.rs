@@ -2,8 +2,8 @@
 //!
 //! Run it like `trtforge`: `cargo run --example custom_converter -- check model.onnx`.
 
+use trtforge::convert::layers::ActivationType;
 use trtforge::convert::{Builder, Converter, Op, Result, Value, decline};
-use trtforge::layers::ActivationType;
 
 /// `com.example::Snake(x) = x + sin²(frequency · x) / frequency`
 fn snake(op: &Op, b: &Builder) -> Result<Value> {

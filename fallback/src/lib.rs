@@ -15,7 +15,7 @@ mod survey;
 pub use blame::{bisect, named_in};
 pub use execute::{Executor, segment_nodes, standing_for};
 pub use expansion::in_onnx_operators;
-pub use place::{Cause, Departure, KeepOut};
+pub use place::{Cause, Departure};
 pub use plan::{NodeReport, Place, Plan, Request, Segment};
 pub use saved::{Provider, SavedFiles, is_saved, saved_engines};
 

@@ -1,50 +1,10 @@
 //! Decides on which side each node runs.
 
-use std::collections::{BTreeSet, HashMap};
-
-use trtforge_graph::{Model, Node, OpKinds, ValueId};
+use trtforge_graph::{Model, ValueId};
 
 use crate::levels::{Side, levels};
 use crate::slice::Wiring;
 use crate::survey::Survey;
-use crate::{Error, Result};
-
-/// The nodes that a user keeps out of TensorRT.
-#[derive(Clone, Debug, Default)]
-pub struct KeepOut {
-    pub names: BTreeSet<String>,
-    /// Operators, and families of them.
-    pub kinds: Vec<String>,
-}
-
-impl KeepOut {
-    pub fn is_empty(&self) -> bool {
-        self.names.is_empty() && self.kinds.is_empty()
-    }
-
-    /// A node with subgraphs goes wherever any node in them must go.
-    pub(crate) fn matches(&self, node: &Node) -> bool {
-        let is_of = |kind: &String| {
-            OpKinds::global().find(kind).is_some_and(|kind| node.kind.derives_from(kind))
-        };
-        self.names.contains(&node.name)
-            || self.kinds.iter().any(is_of)
-            || node.subgraphs().flat_map(|graph| &graph.nodes).any(|inner| self.matches(inner))
-    }
-
-    /// A misspelt name would otherwise keep nothing out.
-    pub(crate) fn check(&self, owners: &HashMap<String, usize>) -> Result<()> {
-        if let Some(name) = self.names.iter().find(|name| !owners.contains_key(*name)) {
-            return Err(Error::Unfit(format!("the model has no node `{name}` to keep out")));
-        }
-        match self.kinds.iter().find(|kind| OpKinds::global().find(kind).is_none()) {
-            Some(kind) => Err(Error::Unfit(format!(
-                "`{kind}` is no operator and no family; `trtforge ops` lists both"
-            ))),
-            None => Ok(()),
-        }
-    }
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Cause {

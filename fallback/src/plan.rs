@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use trtforge_graph::{DeclaredDim, DeclaredType, Format, Graph, Model, Node, OpKind};
+use trtforge_graph::{DeclaredDim, DeclaredType, Format, Graph, Model, Node, OpKind, Selector};
 use trtforge_lower::Options;
 use trtforge_registry::Registry;
 use trtforge_runtime::{Compiled, Named, Profile, Range, StaticCost, static_costs};
@@ -11,13 +11,13 @@ use crate::expansion::{in_onnx_operators, sketch_types};
 use crate::place::Placement;
 use crate::splitter::Splitter;
 use crate::survey::{self, Survey};
-use crate::{Cause, Departure, Error, KeepOut, Result};
+use crate::{Cause, Departure, Error, Result};
 
 #[derive(Clone)]
 pub struct Request<'r> {
     pub registry: &'r Registry,
     pub options: Options,
-    pub keep_out: KeepOut,
+    pub keep_out: Selector,
     /// Bounds for lengths that data decides.
     pub lengths: Vec<Named<Range<usize>>>,
     /// A segment of fewer nodes stays out. If given, costs are not judged.
@@ -29,11 +29,17 @@ pub struct Request<'r> {
 }
 
 impl<'r> Request<'r> {
+    /// A node with subgraphs goes wherever any node in them must go.
+    pub(crate) fn keeps_out(&self, node: &Node) -> bool {
+        !self.keep_out.is_empty()
+            && node.with_inner_nodes().into_iter().any(|own| self.keep_out.matches(own))
+    }
+
     pub fn new(registry: &'r Registry) -> Self {
         Self {
             registry,
             options: Options::default(),
-            keep_out: KeepOut::default(),
+            keep_out: Selector::default(),
             lengths: Vec::new(),
             min_segment_size: None,
             rejected: Vec::new(),
@@ -79,13 +85,10 @@ pub struct Plan {
 
 /// The node of the main graph that each node is, or lies in.
 fn owners(graph: &Graph) -> HashMap<String, usize> {
-    fn add(node: &Node, owner: usize, owners: &mut HashMap<String, usize>) {
-        owners.insert(node.name.clone(), owner);
-        node.subgraphs().flat_map(|graph| &graph.nodes).for_each(|inner| add(inner, owner, owners));
-    }
-    let mut owners = HashMap::new();
-    graph.nodes.iter().enumerate().for_each(|(index, node)| add(node, index, &mut owners));
-    owners
+    let owned = |(owner, node): (usize, &Node)| -> Vec<_> {
+        node.with_inner_nodes().into_iter().map(|own| (own.name.clone(), owner)).collect()
+    };
+    graph.nodes.iter().enumerate().flat_map(owned).collect()
 }
 
 fn departures(
@@ -101,7 +104,7 @@ fn departures(
     let unchecked = conversion.unchecked.iter().map(|node| {
         of(node, Cause::Tied, "it reads a value whose type is unknown, or is not one of TensorRT's")
     });
-    let kept = model.graph.nodes.iter().filter(|node| request.keep_out.matches(node));
+    let kept = model.graph.nodes.iter().filter(|node| request.keeps_out(node));
     let kept = kept.map(|node| of(&node.name, Cause::KeptOut, "an option keeps it out"));
     let rejected = request.rejected.iter().map(|(node, reason)| of(node, Cause::Rejected, reason));
     let refused = conversion
@@ -143,7 +146,7 @@ impl Plan {
             survey = Survey::of(&typed, &profile, request)?;
         }
         if !request.is_partial {
-            request.keep_out.check(&owners)?;
+            request.keep_out.check(&typed.graph, "keep out").map_err(Error::Unfit)?;
             check_lengths(&typed, request)?;
         }
         declare_types(&mut typed, &survey);

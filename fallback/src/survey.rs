@@ -17,7 +17,7 @@ pub(crate) struct Survey {
     /// Of every node that converts. It has no outputs.
     pub network: Network,
     /// The named lengths that have bounds.
-    ranges: HashMap<String, Range<usize>>,
+    ranges: HashMap<String, Range<i64>>,
     /// Whether the inputs' lengths are left open, as in a dry run.
     is_open: bool,
 }
@@ -91,11 +91,9 @@ pub(crate) fn start<'s>(
     mut lengths: HashMap<String, Dim>,
     is_kept_out: &'s dyn Fn(&Node) -> bool,
 ) -> Start<'s> {
-    let mut add_input = |input: &Input| {
-        let shape = input.lengths.iter().map(|length| length.dim(&mut lengths)).collect();
-        builder.input(&input.name, input.dtype, shape).ok()
-    };
-    Start { inputs: profile.inputs.iter().map(&mut add_input).collect(), lengths, is_kept_out }
+    let inputs =
+        profile.inputs.iter().map(|input| input.add_to(builder, &mut lengths).ok()).collect();
+    Start { inputs, lengths, is_kept_out }
 }
 
 impl Survey {
@@ -108,7 +106,7 @@ impl Survey {
         let all: Vec<Length> =
             profile.inputs.iter().flat_map(|input| input.lengths.clone()).chain(extra).collect();
         all.iter().for_each(|length| drop(length.dim(&mut lengths)));
-        let is_kept_out = |node: &Node| request.keep_out.matches(node);
+        let is_kept_out = |node: &Node| request.keeps_out(node);
         let start = start(&builder, profile, lengths, &is_kept_out);
         let conversion = convert(model, start, request.registry, &builder)
             .map_err(|fault| Error::Compile(fault.into()))?;
@@ -118,7 +116,8 @@ impl Survey {
             is_open: all.iter().any(|length| length.range.max as i64 == Bounds::LENGTH.max),
             ranges: all
                 .into_iter()
-                .filter_map(|length| Some((length.name?, length.range)))
+                .filter_map(|length| Some((length.name?, length.range.map(|&end| end as i64))))
+                .chain(profile.inputs.iter().flat_map(Input::named_values))
                 .collect(),
         })
     }
@@ -134,7 +133,7 @@ impl Survey {
     /// A symbol's value at the OPT shapes. One that stands for an expression takes its largest.
     pub fn optimal(&self, symbol: &Symbol) -> i64 {
         match symbol.name().and_then(|name| self.ranges.get(name)) {
-            Some(range) => range.opt as i64,
+            Some(range) => range.opt,
             None => Some(symbol.bounds().max).filter(|&max| max < Bounds::LENGTH.max).unwrap_or(1),
         }
     }
@@ -182,12 +181,17 @@ impl Survey {
                 name: is_named.then(|| dim.to_string()),
             }
         };
+        let values = |id: ValueId| {
+            let range = |index| self.ranges.get(&format!("{}[{index}]", model[id].name)).copied();
+            (0..).map_while(range).collect()
+        };
         let input = |&id: &ValueId| Input {
+            values: values(id),
             name: model[id].name.clone(),
             dtype: value(id).dtype(),
             lengths: value(id).shape().iter().map(length).collect(),
         };
-        Profile { inputs: inputs.iter().map(input).collect() }
+        Profile { inputs: inputs.iter().map(input).collect(), parts: Vec::new() }
     }
 
     /// At the OPT shapes.

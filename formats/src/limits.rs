@@ -3,9 +3,11 @@
 use crate::Parsed;
 
 pub(crate) const MAX_NESTING: usize = 64;
-const MAX_INLINED_NODES: usize = 1_000_000;
-/// For all the tensors of a model that its file describes without listing their elements.
-const MAX_IMPLIED_BYTES: usize = 1 << 30;
+const MAX_INLINED_NODES: usize = 500_000;
+/// For the copies that inlining makes, and the tensors whose elements the file does not list.
+const MAX_IMPLIED_BYTES: usize = 1 << 29;
+/// TensorRT allows 8, and ONNX Runtime may run the rest.
+const MAX_RANK: usize = 64;
 
 /// How far a model has grown beyond its file.
 #[derive(Default)]
@@ -35,9 +37,17 @@ impl Expansion {
         self.bytes = self.bytes.saturating_add(bytes);
         match self.bytes > MAX_IMPLIED_BYTES {
             true => Err(format!(
-                "the model's abbreviated tensors expand to more than {MAX_IMPLIED_BYTES} bytes"
+                "the model's functions and sparse tensors expand to more than {MAX_IMPLIED_BYTES} bytes"
             )),
             false => Ok(()),
         }
+    }
+}
+
+pub(crate) fn check_rank(rank: usize) -> Parsed<()> {
+    if rank > MAX_RANK {
+        Err(format!("it has {rank} axes, and the limit is {MAX_RANK}"))
+    } else {
+        Ok(())
     }
 }

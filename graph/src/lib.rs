@@ -6,6 +6,7 @@ mod kind;
 mod model;
 mod names;
 mod passes;
+mod selector;
 
 pub use attribute::Attribute;
 pub use kind::{KindError, OpKind, OpKinds};
@@ -13,3 +14,4 @@ pub use model::{
     DeclaredDim, DeclaredType, Format, Graph, Header, Model, Node, ValueId, ValueInfo,
 };
 pub use passes::GraphError;
+pub use selector::Selector;

@@ -117,6 +117,13 @@ impl Node {
         })
     }
 
+    /// It, and the nodes of its subgraphs at any depth.
+    pub fn with_inner_nodes(&self) -> Vec<&Node> {
+        let inner =
+            self.subgraphs().flat_map(|graph| &graph.nodes).flat_map(Node::with_inner_nodes);
+        inner.chain([self]).collect()
+    }
+
     /// Its inputs, and the values that its subgraphs capture.
     pub fn reads(&self) -> impl Iterator<Item = ValueId> {
         self.inputs.iter().flatten().copied().chain(self.subgraphs().flat_map(Graph::captures))
@@ -143,6 +150,17 @@ impl Graph {
         captures.sort_unstable();
         captures.dedup();
         captures
+    }
+
+    /// The size of its constants and of its nodes' tensors, those of subgraphs included.
+    pub fn weight_bytes(&self) -> usize {
+        let of_attribute = |(_, attribute): &(String, Attribute)| match attribute {
+            Attribute::Tensor(tensor) => tensor.bytes().len(),
+            Attribute::Graph(graph) => graph.weight_bytes(),
+            _ => 0,
+        };
+        let attributes = self.nodes.iter().flat_map(|node| &node.attributes).map(of_attribute);
+        self.constants.iter().map(|(_, tensor)| tensor.bytes().len()).chain(attributes).sum()
     }
 
     /// The number of nodes, those of subgraphs included.

@@ -22,7 +22,7 @@ impl fmt::Display for Network {
             numbers[id.index()] = number;
         }
         let name = |id: TensorId| format!("%{}", numbers[id.index()]);
-        let typed = |id: TensorId| format!("{}: {}", name(id), self[id]);
+        let typed = |id: TensorId| format!("{}: {}", name(id), self[id]).replace('\n', "\\n");
 
         for port in &self.inputs {
             writeln!(f, "{} = input {:?}", typed(port.tensor), port.name)?;

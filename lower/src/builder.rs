@@ -6,14 +6,11 @@ use trtforge_layers::{LayerKind, MAX_RANK, Network, Operand, Port, TensorId, Ten
 use trtforge_tensor::{DType, Dim, Tensor};
 
 use crate::emit::Emitter;
+use crate::limits::{Allowance, check_size};
 use crate::ops::View;
 use crate::patterns::{Fusion, undo_where_scores_are_read};
 use crate::value::Content;
 use crate::{Result, Value, decline, invalid, symbolic};
-
-/// Folding may always make a constant this large. Beyond it, only one that its inputs justify,
-/// since the engine stores constants and can compute a broadcast for nothing.
-const FOLDED_BYTES: usize = 256 << 10;
 
 /// The lossy steps that the user has asked for.
 #[derive(Clone, Copy, Debug, Default)]
@@ -32,6 +29,7 @@ pub struct Builder {
     pub(crate) layouts: RefCell<FxHashMap<TensorId, Value>>,
     pub(crate) keeps_pieces: bool,
     pub(crate) fusions: RefCell<Vec<Fusion>>,
+    pub(crate) allowance: Allowance,
     pub(crate) regions: Cell<u32>,
     pub(crate) open_branches: Cell<u32>,
 }
@@ -69,10 +67,21 @@ impl Builder {
             decline!("it has {} axes, and TensorRT allows {MAX_RANK}", shape.len());
         }
         let ty = TensorType { dtype: self.port_type(dtype)?, shape };
+        check_size(&ty)?;
         let mut emitter = self.emitter.borrow_mut();
         let tensor = emitter.add_tensor(ty, false);
         emitter.network.inputs.push(Port { name: name.to_owned(), tensor });
         Ok(emitter.value(tensor).relabelled(dtype))
+    }
+
+    /// Lets a small integer input decide shapes. Each element is a number or a new symbol.
+    pub fn with_elements(&self, input: &Value, elements: Vec<Dim>) -> Value {
+        let (id, shape) = input
+            .tensor_id()
+            .zip(input.ty().fixed_shape())
+            .expect("it is an input of a fixed shape");
+        self.emitter.borrow_mut().name_elements(id, elements.clone());
+        Value::from_elements(input.dtype, &shape, elements)
     }
 
     /// A value that nothing computes. It lets the nodes after a refused one be checked.
@@ -143,10 +152,12 @@ impl Builder {
                 .transpose()?;
             operands.push(input.map(|value| Operand { ty: value.ty(), elements }));
         }
+        self.count_steps(1)?;
         let types = infer(&kind, &operands)?;
+        types.iter().try_for_each(check_size)?;
         if kind.region().is_none()
             && !is_large_transpose(&kind, inputs)
-            && let Some(folded) = fold(&kind, inputs, &types)?
+            && let Some(folded) = fold(self, &kind, inputs, &types)?
         {
             return Ok(folded);
         }
@@ -176,7 +187,8 @@ impl Builder {
             Some(elements) => Ok(elements),
             None => decline!(
                 "the result's shape depends on the data in a tensor ({value}), and an engine's shapes must follow \
-                 from its inputs' shapes; make that tensor a constant or compute it from shapes"
+                 from its inputs' shapes; make that tensor a constant, compute it from shapes or, if it is an input, \
+                 bound it with --values"
             ),
         }
     }
@@ -207,6 +219,7 @@ impl Builder {
 
 /// The layer's outputs, if they need no layer.
 fn fold(
+    builder: &Builder,
     kind: &LayerKind,
     inputs: &[Option<&Value>],
     types: &[TensorType],
@@ -227,10 +240,9 @@ fn fold(
     if constants.iter().flatten().count() < inputs.iter().flatten().count() {
         return Ok(symbolic::fold(kind, inputs, types[0].dtype, &shape)?.map(|value| vec![value]));
     }
-    let given: usize = constants.iter().flatten().map(|tensor| tensor.bytes().len()).sum();
     // Quantized weights are to stay compressed, and tell TensorRT to compute in their type.
     let keeps_quantization = matches!(kind, LayerKind::Dequantize { .. });
-    if keeps_quantization || size > FOLDED_BYTES.max(given.saturating_mul(2)) {
+    if keeps_quantization || !builder.may_fold(kind, &constants, size) {
         return Ok(None);
     }
     Ok(Some(trtforge_eval::evaluate(kind, &constants)?.into_iter().map(Value::from).collect()))

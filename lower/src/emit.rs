@@ -65,8 +65,8 @@ impl Emitter {
     }
 
     pub fn is_from_shapes(&self, id: TensorId) -> bool {
- self.from_shapes[id.index()]
-}
+        self.from_shapes[id.index()]
+    }
 
     pub fn producer(&self, id: TensorId) -> Option<usize> {
         self.producers.get(&id).copied()
@@ -155,14 +155,18 @@ impl Emitter {
         if !(self.from_shapes[id.index()] || self.is_sketch) || count > MAX_SHAPE_ELEMENTS {
             return None;
         }
-        let symbols = self
-            .elements
-            .entry(id)
-            .or_insert_with(|| (0..count).map(|_| Dim::symbol(None, Bounds::ANY)).collect());
-        for (index, symbol) in symbols.iter().filter_map(Dim::as_symbol).enumerate() {
-            self.origins.insert(symbol.clone(), Origin::Element(id, index));
+        if !self.elements.contains_key(&id) {
+            self.name_elements(id, (0..count).map(|_| Dim::symbol(None, Bounds::ANY)).collect());
         }
-        Some(symbols.clone())
+        Some(self.elements[&id].clone())
+    }
+
+    pub fn name_elements(&mut self, id: TensorId, elements: Vec<Dim>) {
+        let symbols = elements.iter().enumerate().filter_map(|(index, dim)| {
+            Some((dim.as_symbol()?.clone(), Origin::Element(id, index)))
+        });
+        self.origins.extend(symbols);
+        self.elements.insert(id, elements);
     }
 
     fn reshape(&mut self, id: TensorId, shape: Vec<i64>) -> Result<TensorId> {

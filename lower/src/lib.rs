@@ -8,6 +8,7 @@ mod builder;
 mod carrier;
 mod channels;
 mod emit;
+mod limits;
 mod ops;
 mod own_weights;
 mod patterns;

@@ -37,7 +37,12 @@ impl Builder {
         let (region, condition) = (self.new_region(), self.reshape(condition, &[])?);
         self.layer_outputs(LayerKind::Condition(region), &[Some(&condition)])?;
         self.open_branches.update(|count| count + 1);
-        Ok(Branch { builder: self, region, condition, first_layer: self.emitter.borrow().network.layers.len() })
+        Ok(Branch {
+            builder: self,
+            region,
+            condition,
+            first_layer: self.emitter.borrow().network.layers.len(),
+        })
     }
 
     /// Starts a loop, which needs a count, a condition or both.
@@ -54,17 +59,25 @@ impl Branch<'_> {
     /// Takes a value into one branch, so that what is computed from it runs only there.
     pub fn enter(&self, value: &Value) -> Result<Value> {
         match value.content {
-            Content::Computed(_) => self.builder.layer(LayerKind::ConditionalInput(self.region), &[value]),
+            Content::Computed(_) => {
+                self.builder.layer(LayerKind::ConditionalInput(self.region), &[value])
+            }
             _ => Ok(value.clone()),
         }
     }
 
     /// The results of whichever branch is taken.
     pub fn join(self, then: &[Value], otherwise: &[Value]) -> Result<Vec<Value>> {
-        require!(then.len() == otherwise.len(), "its branches have {} and {} outputs", then.len(), otherwise.len());
+        require!(
+            then.len() == otherwise.len(),
+            "its branches have {} and {} outputs",
+            then.len(),
+            otherwise.len()
+        );
         let pairs = || then.iter().zip(otherwise);
         // TensorRT-RTX's builder fails on a conditional within another if it gives a dynamic shape.
-        let is_unbuildable = self.builder.open_branches.get() > 1 && then.iter().any(|x| x.ty().fixed_shape().is_none());
+        let is_unbuildable = self.builder.open_branches.get() > 1
+            && then.iter().any(|x| x.ty().fixed_shape().is_none());
         if is_unbuildable && pairs().all(|(a, b)| a.shape == b.shape) && self.run_both_branches() {
             return pairs().map(|(a, b)| self.builder.select(&self.condition, a, b)).collect();
         }
@@ -76,8 +89,12 @@ impl Branch<'_> {
         let mut emitter = self.builder.emitter.borrow_mut();
         let is_from_shapes = self.condition.tensor_id().is_none_or(|id| emitter.is_from_shapes(id));
         let layers = &mut emitter.network.layers[self.first_layer..];
-        let is_safe = !is_from_shapes && !layers.iter().any(|layer| matches!(layer.kind, LayerKind::TripLimit(..)));
-        for layer in layers.iter_mut().filter(|layer| is_safe && layer.kind == LayerKind::ConditionalInput(self.region)) {
+        let is_safe = !is_from_shapes
+            && !layers.iter().any(|layer| matches!(layer.kind, LayerKind::TripLimit(..)));
+        for layer in layers
+            .iter_mut()
+            .filter(|layer| is_safe && layer.kind == LayerKind::ConditionalInput(self.region))
+        {
             layer.kind = LayerKind::Identity;
         }
         is_safe

@@ -26,7 +26,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub use controller::{ControlError, Controller, Profiler};
 pub use factories::{Declined, Factories, Options};
 pub use run::{Busy, Report, Run};
-pub use statistics::Summary;
+pub use statistics::{Summary, quantile};
 pub use timeline::{Event, Flow, Timeline, Track, now};
 
 /// The result of a profiler's or a measurement's own work.

@@ -109,6 +109,7 @@ impl<'a> Dispatcher<'a> {
         registry: &'a Registry,
         builder: &'a Builder,
     ) -> Self {
+        builder.allow_for(model.graph.node_count(), model.graph.weight_bytes());
         let dispatcher = Self {
             model,
             registry,
@@ -221,6 +222,11 @@ impl<'a> Dispatcher<'a> {
             return Ok(Outcome::Refused(vec![self.why_no_converter(node)]));
         }
         let Some(inputs) = inputs else { return Ok(Outcome::Unchecked) };
+        // Converters copy sequences.
+        let items: usize = inputs.iter().flatten().filter_map(Value::items).map(<[_]>::len).sum();
+        if let Err(reason) = self.builder.count_steps(1 + items / 64) {
+            return Ok(Outcome::Refused(vec![reason.to_string()]));
+        }
         let mut reasons = Vec::new();
         for converter in &offered {
             let (name, kind) = (|| node.name.clone(), node.kind);

@@ -60,13 +60,19 @@ impl Recorder {
 
     /// Notes that the graph's value `id` holds this tensor, and with it its lengths and elements.
     pub fn register(&mut self, builder: &Builder, value: &Value, id: ValueId) {
-        let Some(tensor) = value.tensor_id() else { return };
         let axes = value
             .shape()
             .iter()
             .enumerate()
             .map(|(axis, dim)| (dim.clone(), Length::Axis(id, axis)));
-        let elements = builder.elements(value).unwrap_or_default().into_iter().enumerate();
+        let elements = value
+            .constant()
+            .is_none()
+            .then(|| builder.elements(value).ok())
+            .flatten()
+            .unwrap_or_default()
+            .into_iter()
+            .enumerate();
         for (dim, length) in
             axes.chain(elements.map(|(index, dim)| (dim, Length::Element(id, index))))
         {
@@ -74,7 +80,9 @@ impl Recorder {
                 self.scope().lengths.insert(dim, length);
             }
         }
-        self.scope().tensors.entry((tensor, value.dtype())).or_insert(id);
+        if let Some(tensor) = value.tensor_id() {
+            self.scope().tensors.entry((tensor, value.dtype())).or_insert(id);
+        }
     }
 
     fn add_value(&mut self, builder: &Builder, value: &Value) -> ValueId {

@@ -7,9 +7,9 @@ use trtforge_graph::Model;
 use trtforge_layers::Network;
 use trtforge_lower::{Builder, Options, Value};
 use trtforge_registry::{Refusal, Registry, Start, convert};
-use trtforge_tensor::{Bounds, DType, Dim, Tensor};
+use trtforge_tensor::{DType, Tensor};
 
-use crate::{Error, Input, Length, Profile, Result};
+use crate::{Error, Input, Profile, Result};
 
 /// One of the model's outputs. The engine's may have a wider type; see [`Compiled::widened_ports`].
 #[derive(Clone, Debug)]
@@ -39,8 +39,10 @@ pub struct Refused {
 impl fmt::Display for Refused {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "the model does not convert:")?;
-        self.ports.iter().try_for_each(|port| write!(f, "\n  {port}"))?;
-        self.nodes.iter().try_for_each(|node| write!(f, "\n  {node}"))?;
+        for reason in self.ports.iter().cloned().chain(self.nodes.iter().map(Refusal::to_string)) {
+            // A name must not be able to start a line.
+            write!(f, "\n  {}", reason.replace('\n', "\\n"))?;
+        }
         match self.unchecked.len() {
             0 => Ok(()),
             count => write!(
@@ -62,8 +64,7 @@ pub fn compile(
     let (builder, mut refused) = (Builder::new(options), Refused::default());
     let mut symbols = HashMap::new();
     let mut add_input = |input: &Input| {
-        let shape = input.lengths.iter().map(|length| length.dim(&mut symbols)).collect();
-        let value = builder.input(&input.name, input.dtype, shape);
+        let value = input.add_to(&builder, &mut symbols);
         value.map_err(|reason| refused.ports.push(format!("input `{}`: {reason}", input.name))).ok()
     };
     let inputs = profile.inputs.iter().map(&mut add_input).collect();
@@ -102,22 +103,6 @@ pub fn compile(
 fn add_output(builder: &Builder, name: &str, value: &Value) -> trtforge_lower::Result<()> {
     builder.set_source(name.into());
     builder.output(name, value)
-}
-
-impl Length {
-    /// Its symbol, which `named` shares among the lengths of one name.
-    pub fn dim(&self, named: &mut HashMap<String, Dim>) -> Dim {
-        let new = || {
-            Dim::symbol(
-                self.name.as_deref(),
-                Bounds::new(self.range.min as i64, self.range.max as i64),
-            )
-        };
-        match &self.name {
-            Some(name) => named.entry(name.clone()).or_insert_with(new).clone(),
-            None => new(),
-        }
-    }
 }
 
 impl Compiled {

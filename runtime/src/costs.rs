@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use trtforge_layers::{Layer, LayerKind, MatrixOperation, Network, TensorId};
 use trtforge_tensor::{Dim, Symbol};
 
-use crate::Compiled;
+use crate::{Compiled, Input};
 
 /// A product and a sum count as two operations. Any other layer that computes counts one for
 /// each element, and a loop's body counts once.
@@ -34,7 +34,15 @@ impl Compiled {
                     .filter_map(|(dim, length)| Some((dim.as_symbol()?, length.range.opt as i64))),
             );
         }
-        let value_of = |symbol: &Symbol| optimal.get(symbol).copied().unwrap_or(1);
+        let values: HashMap<_, _> =
+            self.profile.inputs.iter().flat_map(Input::named_values).collect();
+        let value_of = |symbol: &Symbol| {
+            optimal
+                .get(symbol)
+                .copied()
+                .or_else(|| Some(values.get(symbol.name()?)?.opt))
+                .unwrap_or(1)
+        };
         static_costs(&self.network, &value_of)
     }
 }

@@ -1,4 +1,4 @@
-//! The `--shape` and `--dim` options.
+//! The `--shape`, `--dim` and `--values` options.
 
 use std::fmt;
 use std::str::FromStr;
@@ -12,6 +12,13 @@ pub struct Range<T> {
 }
 
 impl<T: Clone> Range<T> {
+    /// Each part picks that part of another range.
+    pub const ENDS: Range<fn(&Self) -> T> = Range {
+        min: |own| own.min.clone(),
+        opt: |own| own.opt.clone(),
+        max: |own| own.max.clone(),
+    };
+
     pub fn exactly(value: T) -> Self {
         Self { min: value.clone(), opt: value.clone(), max: value }
     }
@@ -20,6 +27,20 @@ impl<T: Clone> Range<T> {
 impl<T> Range<T> {
     pub fn map<U>(&self, function: impl Fn(&T) -> U) -> Range<U> {
         Range { min: function(&self.min), opt: function(&self.opt), max: function(&self.max) }
+    }
+}
+
+impl<T: Copy + Ord + fmt::Display> Range<T> {
+    /// It keeps its own OPT.
+    pub(crate) fn widen(&mut self, other: Self) {
+        (self.min, self.max) = (self.min.min(other.min), self.max.max(other.max));
+    }
+
+    /// The range in words, if the value is outside it.
+    pub(crate) fn unless_it_holds(&self, value: T) -> Option<String> {
+        let Range { min, max, .. } = *self;
+        (!(min..=max).contains(&value))
+            .then(|| if min == max { min.to_string() } else { format!("from {min} to {max}") })
     }
 }
 
@@ -48,9 +69,9 @@ impl<T: fmt::Display + PartialEq> fmt::Display for Range<T> {
 
 /// Lengths, written `1x3x224x224`. A scalar's shape is written as nothing.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Shape(pub Vec<usize>);
+pub struct Shape<T = usize>(pub Vec<T>);
 
-impl FromStr for Shape {
+impl<T: FromStr> FromStr for Shape<T> {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
@@ -63,9 +84,9 @@ impl FromStr for Shape {
     }
 }
 
-impl fmt::Display for Shape {
+impl<T: fmt::Display> fmt::Display for Shape<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0.iter().map(usize::to_string).collect::<Vec<_>>().join("x"))
+        f.write_str(&self.0.iter().map(T::to_string).collect::<Vec<_>>().join("x"))
     }
 }
 
@@ -92,6 +113,8 @@ pub struct ShapeOptions {
     pub shapes: Vec<Named<Range<Shape>>>,
     /// By the model's name for a length.
     pub dims: Vec<Named<Range<usize>>>,
+    /// The elements of integer inputs that decide shapes, by the name of the input.
+    pub values: Vec<Named<Range<Shape<i64>>>>,
 }
 
 #[cfg(test)]

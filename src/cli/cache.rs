@@ -7,15 +7,23 @@ use {
     trtforge_tensorrt::{BuildOptions, Library, Product, Target},
 };
 
+const DEFAULT_MEGABYTES: u32 = 10_000;
+
 #[derive(clap::Args)]
 #[group(skip)]
 pub struct Args {
     /// Neither reuse an earlier engine, nor keep this one
     #[arg(long, help_heading = "Engine cache")]
-    no_cache: bool,
+    pub no_cache: bool,
     /// The most that the cache may hold
-    #[arg(long, value_name = "MEGABYTES", default_value_t = 10_000, help_heading = "Engine cache")]
+    #[arg(long, value_name = "MEGABYTES", default_value_t = DEFAULT_MEGABYTES, help_heading = "Engine cache")]
     cache_size: u32,
+}
+
+impl Default for Args {
+    fn default() -> Self {
+        Self { no_cache: false, cache_size: DEFAULT_MEGABYTES }
+    }
 }
 
 #[cfg(feature = "tensorrt")]

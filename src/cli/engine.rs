@@ -8,6 +8,7 @@ use anyhow::{Result, ensure};
 use bytes::Bytes;
 use trtforge_fallback::{Plan, Request, Segment, bisect, named_in};
 use trtforge_layers::Network;
+use trtforge_runtime::EngineCache;
 use trtforge_tensorrt::{BuildOptions, Error, Library, Session, Target};
 
 use super::precision::Precision;
@@ -15,7 +16,6 @@ use super::progress::Bars;
 use super::terminal::note;
 use super::{Environment, cache, model, split};
 use crate::{Compiled, Model, Profile, Unbounded};
-use trtforge_runtime::EngineCache;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Purpose {
@@ -72,22 +72,24 @@ impl<'e> Job<'e> {
         environment: &'e Environment,
     ) -> Result<Self> {
         ensure!(
-            args.targets.len() == 1 || !args.targets.contains(&None),
+            args.builder.targets.len() == 1 || !args.builder.targets.contains(&None),
             "the target `default` cannot be combined with others"
         );
         let is_local = purpose == Purpose::Running;
         let options = BuildOptions {
-            tf32: args.precision.level == Precision::Tf32,
-            targets: if is_local && args.targets.is_empty() {
+            tf32: args.precision.level == Precision::Tf32 || args.precision.adds_tf32,
+            workspace_bytes: args.builder.workspace_bytes,
+            optimization_level: args.builder.optimization_level,
+            targets: if is_local && args.builder.targets.is_empty() {
                 vec![Target::Current]
             } else {
-                args.targets.iter().flatten().copied().collect()
+                args.builder.targets.iter().flatten().copied().collect()
             },
             detailed: is_local || environment.is_tracing(),
             ..crate::build_options(&compiled)
         };
         Ok(Self {
-            cache: args.cache.cache().filter(|_| !environment.is_timing.get()),
+            cache: args.cache.cache(),
             environment,
             compiled,
             options,

@@ -26,13 +26,10 @@ pub struct Args {
     #[arg(long = "cost", global = true, value_name = "NAME", value_delimiter = ',')]
     costs: Vec<String>,
     #[command(flatten)]
-    logging: logging::Args,
+    pub logging: logging::Args,
 }
 
 pub struct Environment {
-    /// Whether builds are what is measured, so that none may come from the cache.
-    #[cfg(feature = "tensorrt")]
-    pub is_timing: std::cell::Cell<bool>,
     #[cfg_attr(not(feature = "tensorrt"), expect(dead_code))]
     pub logger: Arc<dyn Logger>,
     trace: Option<(PathBuf, Run)>,
@@ -62,8 +59,6 @@ impl Environment {
             .map(|path| Run::start(Factories::global(), &Options::default()).map(|run| (path, run)))
             .transpose()?;
         Ok(Self {
-            #[cfg(feature = "tensorrt")]
-            is_timing: false.into(),
             logger,
             trace,
             costs: args.costs.into(),
@@ -124,6 +119,10 @@ impl Environment {
     /// Keeps later outputs from replacing these files.
     pub fn protect(&self, sources: impl IntoIterator<Item = PathBuf>) {
         self.sources.borrow_mut().extend(sources);
+    }
+
+    pub fn sources(&self) -> Vec<PathBuf> {
+        self.sources.borrow().clone()
     }
 
     pub fn create_output(&self, path: &Path) -> Result<OutputFile> {

@@ -4,10 +4,11 @@ use std::io::ErrorKind;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{Context as _, Result};
+use anyhow::{Context as _, Result, ensure};
 use trtforge_cuda::{CudaContext, Driver};
 use trtforge_profiler::cost;
-use trtforge_tensorrt::{ContextOptions, Engine, Runner};
+use trtforge_runtime::sample_tensor;
+use trtforge_tensorrt::{ContextOptions, Engine, EnginePort, Runner};
 
 use super::Environment;
 use super::terminal::note;
@@ -24,6 +25,28 @@ pub struct Args {
 /// The first GPU that `CUDA_VISIBLE_DEVICES` allows.
 pub fn open() -> trtforge_cuda::Result<Arc<CudaContext>> {
     Driver::load()?.open(0)
+}
+
+/// An input for timing. `chosen` is its shape or, if it decides shapes, its values. By default they
+/// are the first profile's OPT.
+pub fn sample_input(port: &EnginePort, seed: u64, chosen: Option<&[i64]>) -> Result<Tensor> {
+    let (range, misfit) =
+        (&port.ranges[0], || format!("{chosen:?} does not fit input `{}`", port.name));
+    if let Some([_, usual, _]) = &range.values {
+        let values = Some(chosen.unwrap_or(usual))
+            .filter(|own| own.len() == usual.len())
+            .with_context(misfit)?;
+        return Ok(Tensor::from_i64(port.dtype, &range.opt, values.into()));
+    }
+    let shape = chosen
+        .map_or(Ok(range.opt.clone()), |own| own.iter().map(|&length| length.try_into()).collect())
+        .with_context(misfit)?;
+    ensure!(
+        port.ranges.iter().any(|range| range.contains(&shape, &[])),
+        "{}, which takes {range}",
+        misfit()
+    );
+    Ok(sample_tensor(port.dtype, &shape, seed))
 }
 
 /// Adds work on a runner's stream to the costs of the stage `run`.

@@ -10,6 +10,22 @@ use tracing_subscriber::filter::filter_fn;
 use tracing_subscriber::layer::SubscriberExt;
 use trtforge_logger::{DEFAULT_LOGGER, Filtered, Logger, Loggers, Severity};
 
+use super::terminal::{note, printable};
+
+/// It is given each event whole.
+struct EventWriter;
+
+impl std::io::Write for EventWriter {
+    fn write(&mut self, event: &[u8]) -> std::io::Result<usize> {
+        note(String::from_utf8_lossy(event).trim_end());
+        Ok(event.len())
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
+}
+
 #[derive(clap::Args)]
 #[group(skip)]
 #[command(next_help_heading = "Logging")]
@@ -19,7 +35,7 @@ pub struct Args {
     logger: String,
     /// The least severe of TensorRT's messages to log
     #[arg(long, global = true, value_name = "SEVERITY", default_value = "warning", value_parser = severities())]
-    log_level: Severity,
+    pub log_level: Severity,
 }
 
 fn severities() -> impl TypedValueParser<Value = Severity> {
@@ -45,7 +61,7 @@ impl Args {
             Severity::Info => Level::INFO,
             Severity::Verbose => Level::DEBUG,
         };
-        let events = tracing_subscriber::fmt::layer().without_time().with_writer(std::io::stderr);
+        let events = tracing_subscriber::fmt::layer().without_time().with_writer(|| EventWriter);
         let events = events.with_filter(filter_fn(move |metadata| {
             metadata.is_event() && *metadata.level() <= level
         }));
@@ -53,6 +69,9 @@ impl Args {
         let _ = tracing::subscriber::set_global_default(
             tracing_subscriber::registry().with(events).with(trtforge_profiler::host::layer()),
         );
+        let logger = Arc::new(move |severity, message: &str| {
+            logger.log(severity, &printable(message.trim_end()))
+        });
         Ok(Arc::new(Filtered { logger, least_severe: self.log_level }))
     }
 }

@@ -2,12 +2,15 @@
 
 mod bench;
 mod build;
+#[cfg(feature = "tensorrt")]
+mod builder;
 mod cache;
 mod check;
 mod doctor;
 #[cfg(feature = "tensorrt")]
 mod engine;
 mod environment;
+mod exec;
 #[cfg(gpu)]
 mod gpu;
 mod logging;
@@ -18,6 +21,7 @@ mod program;
 #[cfg(feature = "tensorrt")]
 mod progress;
 mod run;
+mod shapes;
 mod split;
 mod terminal;
 mod units;
@@ -26,7 +30,7 @@ mod verify;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use environment::Environment;
 
@@ -55,10 +59,14 @@ enum Command {
     Verify(verify::Args),
     /// Time the conversion and the build and, with a GPU, the engine
     Bench(bench::Args),
+    /// Build and time an engine, with the options of trtexec
+    Exec(exec::Args),
     /// List the operators that have a converter
     Ops(ops::Args),
     /// Show which libraries and GPUs were found, and how to get the missing ones
     Doctor,
+    /// Print a script that completes this command in a shell
+    Completions { shell: clap_complete::Shell },
 }
 
 #[derive(Clone, Copy)]
@@ -77,11 +85,15 @@ pub fn main() -> ExitCode {
     #[cfg(target_env = "gnu")]
     return_large_blocks_at_once();
     let status = dispatch(Cli::parse()).unwrap_or_else(|error| {
-        terminal::note(format_args!("error: {error:#}"));
+        let (status, text) = (status_of(&error), format!("error: {error:#}"));
+        match status {
+            Status::Refused => text.lines().for_each(terminal::note),
+            _ => terminal::note(text),
+        }
         if let Some(crate::Error::Refused(_)) = error.downcast_ref() {
             terminal::note("With --fallback, what does not convert runs on ONNX Runtime.");
         }
-        status_of(&error)
+        status
     });
     ExitCode::from(status as u8)
 }
@@ -94,7 +106,21 @@ fn return_large_blocks_at_once() {
     unsafe { libc::mallopt(libc::M_MMAP_THRESHOLD, 1 << 20) };
 }
 
-fn dispatch(cli: Cli) -> Result<Status> {
+fn completions(shell: clap_complete::Shell) -> Result<Status> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "trtforge", &mut script);
+    terminal::say_lines(String::from_utf8(script)?).map(|()| Status::Done)
+}
+
+fn dispatch(mut cli: Cli) -> Result<Status> {
+    match &mut cli.command {
+        // Builds are what it measures.
+        Command::Bench(args) => args.model.cache.no_cache = true,
+        Command::Exec(args) if args.verbose => {
+            cli.options.logging.log_level = trtforge_logger::Severity::Verbose
+        }
+        _ => {}
+    }
     let environment = Environment::start(cli.options)?;
     let status = match &cli.command {
         Command::Check(args) => check::run(args, &environment),
@@ -102,6 +128,8 @@ fn dispatch(cli: Cli) -> Result<Status> {
         Command::Run(args) => run::run(args, &environment),
         Command::Verify(args) => verify::run(args, &environment),
         Command::Bench(args) => bench::run(args, &environment),
+        Command::Exec(args) => exec::run(args, &environment),
+        Command::Completions { shell } => completions(*shell),
         Command::Ops(args) => ops::run(args),
         Command::Doctor => doctor::run(&environment),
     };

@@ -3,33 +3,23 @@
 use std::cell::OnceCell;
 use std::path::PathBuf;
 
-use anyhow::Result;
-use trtforge_fallback::{KeepOut, Request};
-use trtforge_graph::DeclaredDim;
-use trtforge_runtime::{Named, Range, Shape};
-#[cfg(feature = "tensorrt")]
-use {
-    clap::builder::{PossibleValuesParser, TypedValueParser},
-    trtforge_tensorrt::Target,
-};
+use anyhow::{Result, ensure};
+use trtforge_fallback::Request;
+use trtforge_graph::{DeclaredDim, Selector};
+use trtforge_precision::Policy;
 
 use super::Environment;
 use super::precision::{self, Kept};
-use crate::{Compiled, Model, Options, Profile, Selection, ShapeOptions, Unbounded};
-use trtforge_precision::Policy;
+use crate::{Compiled, Model, Options, Profile, Selection, Unbounded};
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Default)]
 #[group(skip)]
 pub struct Args {
     /// An ONNX file, a frozen TensorFlow graph, a SavedModel's folder or, for `run` and `bench` on a GPU, an engine or a model with engines
     #[arg(value_name = "MODEL")]
     pub path: PathBuf,
-    /// An input's shape (1x3x224x224) or its range (1x8:4x64:16x512); repeat for each input
-    #[arg(long = "shape", value_name = "NAME=SHAPE|NAME=MIN:OPT:MAX")]
-    pub shapes: Vec<Named<Range<Shape>>>,
-    /// A named length (8) or its range (1:8:32), in every input that has it
-    #[arg(long = "dim", value_name = "SYMBOL=N|SYMBOL=MIN:OPT:MAX")]
-    dims: Vec<Named<Range<usize>>>,
+    #[command(flatten)]
+    pub shapes: super::shapes::Args,
     #[command(flatten)]
     pub precision: precision::Args,
     /// Made when the model is first read, since calibrating is slow.
@@ -70,20 +60,18 @@ pub struct Args {
     /// Keep smaller segments out of TensorRT [default: judge each segment by its cost]
     #[arg(long, value_name = "NODES", requires = "fallback", help_heading = "Fallback")]
     min_segment_size: Option<usize>,
-    /// The GPUs that TensorRT-RTX builds for [default: its own choice for `build`, or else `current`]
     #[cfg(feature = "tensorrt")]
-    #[arg(long = "target", value_name = "GPU", value_delimiter = ',', value_parser = targets())]
-    pub targets: Vec<Option<Target>>,
-}
-
-/// `default` is `None`.
-#[cfg(feature = "tensorrt")]
-fn targets() -> impl TypedValueParser<Value = Option<Target>> {
-    let names = <Target as strum::VariantNames>::VARIANTS.iter().chain(&["default"]);
-    PossibleValuesParser::new(names).map(|name| name.parse().ok())
+    #[command(flatten)]
+    pub builder: super::builder::Args,
 }
 
 impl Args {
+    /// With every option at its default.
+    #[cfg(feature = "tensorrt")]
+    pub fn of(path: PathBuf) -> Self {
+        Self { path, ..Self::default() }
+    }
+
     pub fn read(&self, environment: &Environment) -> Result<Model> {
         environment.protect([self.path.clone()]);
         let selection = Selection {
@@ -118,9 +106,15 @@ impl Args {
     }
 
     pub fn profile(&self, model: &Model, unbounded: Unbounded) -> Result<Profile> {
-        let dims =
-            self.dims.iter().filter(|dim| self.is_for_inputs(model, &dim.name)).cloned().collect();
-        Ok(Profile::resolve(model, &ShapeOptions { shapes: self.shapes.clone(), dims }, unbounded)?)
+        let mut options = self.shapes.options()?;
+        ensure!(
+            options.len() == 1 || !self.fallback,
+            "--fallback takes one optimization profile, as ONNX Runtime uses no more"
+        );
+        options
+            .iter_mut()
+            .for_each(|own| own.dims.retain(|dim| self.is_for_inputs(model, &dim.name)));
+        Ok(Profile::resolve_several(model, &options, unbounded)?)
     }
 
     pub fn options(&self) -> Options {
@@ -142,18 +136,15 @@ impl Args {
     }
 
     pub fn request(&self, model: &Model) -> Result<Request<'static>> {
+        let mut lengths = self.shapes.options()?.swap_remove(0).dims;
+        lengths.retain(|dim| !self.is_for_inputs(model, &dim.name));
         Ok(Request {
             options: self.options(),
-            keep_out: KeepOut {
+            keep_out: Selector {
                 names: self.keep_out_node.iter().cloned().collect(),
                 kinds: self.keep_out_op.clone(),
             },
-            lengths: self
-                .dims
-                .iter()
-                .filter(|dim| !self.is_for_inputs(model, &dim.name))
-                .cloned()
-                .collect(),
+            lengths,
             min_segment_size: self.min_segment_size,
             ..Request::new(crate::converters()?)
         })

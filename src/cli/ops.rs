@@ -9,7 +9,7 @@ use trtforge_graph::{OpKind, OpKinds};
 use trtforge_registry::{Converter, DEFAULT_PRIORITY};
 
 use super::Status;
-use super::terminal::{say, say_json};
+use super::terminal::{say, say_json, say_lines};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -49,15 +49,14 @@ fn say_markdown(list: &[(OpKind, Vec<Arc<Converter>>)]) -> Result<()> {
     for (kind, converters) in list {
         let opsets: Vec<_> =
             converters.iter().map(|converter| converter.opsets.to_string()).collect();
-        by_family
-            .entry(families(*kind).join(" > "))
-            .or_default()
-            .push(match kind.key().starts_with("tf::") {
-    true => format!("`{kind}`"),
-    false => format!("`{kind}` {}", opsets.join(" and ")),
-});
+        by_family.entry(families(*kind).join(" > ")).or_default().push(
+            match kind.key().starts_with("tf::") {
+                true => format!("`{kind}`"),
+                false => format!("`{kind}` {}", opsets.join(" and ")),
+            },
+        );
     }
-    say(format_args!(
+    say_lines(format_args!(
         "# Operators\n\n\
          These {} operators convert, ONNX's in the opsets shown. [Coverage](coverage.md) and\n\
          [TensorFlow](tensorflow.md) have the limits.\n\

@@ -6,16 +6,17 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use trtforge_fallback::{Executor, Plan, standing_for};
-use trtforge_graph::{Graph, Node, OpKinds};
+use trtforge_graph::{Node, Selector};
 use trtforge_precision::{Policy, Reason};
 use trtforge_runtime::read_inputs;
 
 use super::model;
 use crate::{Compiled, DType, Model, Tensor, Unbounded};
 
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+#[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]
 pub enum Precision {
     /// The model's own types, with full float32 products
+    #[default]
     Fp32,
     /// The same, but the GPU may round the operands of float32 products to 10 bits
     Tf32,
@@ -25,7 +26,7 @@ pub enum Precision {
     Bf16,
 }
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Default)]
 #[group(skip)]
 pub struct Args {
     /// The arithmetic that the engine may use
@@ -49,14 +50,14 @@ pub struct Args {
     /// Give the engine's float32 inputs and outputs the 16-bit type too
     #[arg(long, conflicts_with = "fallback", help_heading = "Precision")]
     pub half_io: bool,
+    /// Allows TF32 at any level, as trtexec does.
+    #[cfg(feature = "tensorrt")]
+    #[arg(skip)]
+    pub adds_tf32: bool,
 }
 
 /// The nodes that stay in float32, by why.
 pub type Kept = BTreeMap<Reason, Vec<Arc<str>>>;
-
-fn all_nodes(graph: &Graph) -> Vec<&Node> {
-    graph.nodes.iter().flat_map(|node| node.subgraphs().flat_map(all_nodes).chain([node])).collect()
-}
 
 impl Args {
     pub fn half_type(&self) -> Option<DType> {
@@ -100,29 +101,20 @@ impl Args {
     }
 
     fn pinned(&self, model: &Model) -> Result<HashSet<String>> {
-        let find = |kind: &String| {
-            OpKinds::global().find(kind).with_context(|| {
-                format!("`{kind}` is no operator and no family; `trtforge ops` lists both")
-            })
-        };
+        // Registering them declares the families.
         crate::converters()?;
-        let (nodes, kinds) =
-            (all_nodes(&model.graph), self.fp32_op.iter().map(find).collect::<Result<Vec<_>>>()?);
-        for name in &self.fp32_node {
-            ensure!(
-                nodes.iter().any(|node| node.name == *name),
-                "the model has no node `{name}` to keep in float32"
-            );
-        }
-        let is_pinned = |node: &&Node| {
-            self.fp32_node.contains(&node.name)
-                || kinds.iter().any(|&kind| node.kind.derives_from(kind))
+        let selector = Selector {
+            names: self.fp32_node.iter().cloned().collect(),
+            kinds: self.fp32_op.clone(),
         };
-        let with_subgraphs = nodes
-            .into_iter()
-            .filter(is_pinned)
-            .flat_map(|node| node.subgraphs().flat_map(all_nodes).chain([node]));
-        Ok(with_subgraphs.map(|node| node.name.clone()).collect())
+        selector.check(&model.graph, "keep in float32").map_err(anyhow::Error::msg)?;
+        let pinned = model
+            .graph
+            .nodes
+            .iter()
+            .flat_map(Node::with_inner_nodes)
+            .filter(|node| selector.matches(node));
+        Ok(pinned.flat_map(Node::with_inner_nodes).map(|node| node.name.clone()).collect())
     }
 }
 

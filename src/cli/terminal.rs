@@ -5,11 +5,15 @@ use std::io::{self, ErrorKind, Write};
 
 use anyhow::{Context, Result};
 
-/// The text with control characters, apart from line breaks, spelled out.
+/// Control characters, and those that change the direction of text.
+fn is_unsafe(c: char) -> bool {
+    c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// The text on one line, with those spelled out as JSON spells them.
 pub fn printable(text: impl Display) -> String {
-    let spell = |c: char| {
-        if c.is_control() && c != '\n' { c.escape_unicode().to_string() } else { c.to_string() }
-    };
+    let spell =
+        |c: char| if is_unsafe(c) { format!("\\u{:04x}", u32::from(c)) } else { c.to_string() };
     text.to_string().chars().map(spell).collect()
 }
 
@@ -26,8 +30,13 @@ pub fn say(line: impl Display) -> Result<()> {
     write_result(&printable(line))
 }
 
+/// For text of several lines, in which no name has a line break.
+pub fn say_lines(text: impl Display) -> Result<()> {
+    text.to_string().lines().try_for_each(say)
+}
+
 pub fn say_json(value: &serde_json::Value) -> Result<()> {
-    write_result(&format!("{value:#}"))
+    say_lines(format_args!("{value:#}"))
 }
 
 /// Prints on stderr. If that is closed, there is nowhere left to complain.

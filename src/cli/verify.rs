@@ -7,7 +7,7 @@ use trtforge_fallback::in_onnx_operators;
 use trtforge_fallback::onnx_runtime::{Session, Use};
 use trtforge_formats::onnx::export;
 use trtforge_graph::Format;
-use trtforge_runtime::{Range, Shape, read_inputs, read_tensors, write_tensors};
+use trtforge_runtime::{TensorFormat, read_inputs, read_tensors, write_tensors};
 use trtforge_tensor::ShapeText;
 use trtforge_verify::{Repro, Tolerance, generate_inputs, locate};
 
@@ -54,8 +54,9 @@ impl Reference {
         }
         const LACKING: &str = "there is no independent reference, so nothing is verified: ONNX Runtime does not read \
             TensorFlow models. Run the model in TensorFlow, and give --inputs a folder with its inputs and outputs";
+        // Outputs cannot come from an archive of inputs.
         let outputs = read_tensors(
-            args.inputs.as_ref().context(LACKING)?,
+            args.inputs.as_ref().filter(|path| path.is_dir()).context(LACKING)?,
             "output",
             &model.names(&model.graph.outputs),
         );
@@ -142,10 +143,14 @@ fn input_sets(args: &Args, model: &Model) -> Result<(Profile, Vec<Vec<Tensor>>)>
         return Ok((args.model.profile(model, Unbounded::From(&inputs))?, vec![inputs]));
     }
     let profile = args.model.profile(model, Unbounded::Refuse)?;
-    let ends: [fn(Range<Shape>) -> Shape; 2] = [|range| range.min, |range| range.max];
-    let count = 1 + usize::from(profile.inputs.iter().any(|input| input.is_dynamic()));
-    let sets =
-        ends[..count].iter().map(|&end| generate_inputs(model, &profile, end, args.seed)).collect();
+    let varies = profile.inputs.iter().any(|input| input.is_dynamic() || !input.values.is_empty());
+    let ends = |part| {
+        [false, true]
+            .into_iter()
+            .take(1 + usize::from(varies))
+            .map(move |at_max| generate_inputs(model, part, at_max, args.seed))
+    };
+    let sets = profile.each().iter().flat_map(ends).collect();
     Ok((profile, sets))
 }
 
@@ -197,12 +202,13 @@ fn explain(
 /// In the layout of ONNX's tests.
 fn write_repro(folder: &Path, repro: &Repro) -> Result<()> {
     let (model, data) = (&repro.model, folder.join("test_data_set_0"));
-    write_tensors(&data, "input", model.names(&model.graph.inputs).into_iter().zip(&repro.inputs))?;
-    write_tensors(
-        &data,
-        "output",
-        model.names(&model.graph.outputs).into_iter().zip([&repro.expected]),
-    )?;
+    for (prefix, ids, tensors) in [
+        ("input", &model.graph.inputs, &repro.inputs[..]),
+        ("output", &model.graph.outputs, std::slice::from_ref(&repro.expected)),
+    ] {
+        let named: Vec<_> = model.names(ids).into_iter().zip(tensors).collect();
+        write_tensors(&data, prefix, &named, TensorFormat::Onnx, &[])?;
+    }
     export(model).map_err(anyhow::Error::msg)?.write_into(folder)?;
     Ok(())
 }

@@ -22,13 +22,31 @@ pub struct ShapeRange {
     pub min: Vec<usize>,
     pub opt: Vec<usize>,
     pub max: Vec<usize>,
+    /// For an input that decides shapes, its least, usual and greatest elements.
+    pub values: Option<[Vec<i64>; 3]>,
 }
 
 impl ShapeRange {
-    pub fn contains(&self, shape: &[usize]) -> bool {
-        let limits = self.min.iter().zip(&self.max);
-        shape.len() == self.min.len()
-            && shape.iter().zip(limits).all(|(length, (min, max))| (min..=max).contains(&length))
+    /// `values` count only for an input that decides shapes.
+    pub fn contains(&self, shape: &[usize], values: &[i64]) -> bool {
+        fn is_between<T: Ord>(min: &[T], own: &[T], max: &[T]) -> bool {
+            own.len() == min.len()
+                && own
+                    .iter()
+                    .zip(min.iter().zip(max))
+                    .all(|(own, (min, max))| (min..=max).contains(&own))
+        }
+        is_between(&self.min, shape, &self.max)
+            && self.values.as_ref().is_none_or(|[min, _, max]| is_between(min, values, max))
+    }
+}
+
+impl std::fmt::Display for ShapeRange {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match &self.values {
+            Some([min, _, max]) => write!(f, "the values {min:?} to {max:?}"),
+            None => write!(f, "{:?} to {:?}", self.min, self.max),
+        }
     }
 }
 
@@ -59,8 +77,12 @@ pub enum Target {
 
 #[derive(Clone, Debug, Default)]
 pub struct BuildOptions {
-    /// One for each dynamic input.
-    pub ranges: Vec<ShapeRange>,
+    /// The optimization profiles. Each has a range for every input that is dynamic or decides shapes.
+    pub profiles: Vec<Vec<ShapeRange>>,
+    /// The most scratch memory that a layer may use.
+    pub workspace_bytes: Option<u64>,
+    /// From 0, the quickest build, to 5.
+    pub optimization_level: Option<u8>,
     /// Lets float32 products round their operands to 10 bits of mantissa.
     pub tf32: bool,
     /// The GPUs to build for. With none, TensorRT-RTX builds for all that it supports by default,
@@ -187,14 +209,29 @@ impl Definition<'_> {
         plan: &mut (dyn Write + Send),
     ) -> Result<()> {
         let _span = tracing::debug_span!("build engine").entered();
-        let names =
-            options.ranges.iter().map(|range| c_name(&range.input)).collect::<Result<Vec<_>>>()?;
-        let ranges: Vec<_> = (options.ranges.iter().zip(&names))
+        let all = || options.profiles.iter().flatten();
+        let range_count = options.profiles.first().map_or(0, Vec::len);
+        let is_even = |range: &ShapeRange| {
+            range.values.iter().all(|ends| ends.iter().all(|end| end.len() == ends[0].len()))
+        };
+        if options.profiles.iter().any(|ranges| ranges.len() != range_count) || !all().all(is_even)
+        {
+            return Err(Error::Build(
+                "the profiles differ in their inputs, or a range in its number of values".into(),
+            ));
+        }
+        let names = all().map(|range| c_name(&range.input)).collect::<Result<Vec<_>>>()?;
+        let ranges: Vec<_> = (all().zip(&names))
             .map(|(range, name)| TrtShapeRange {
                 input: name.as_ptr(),
                 min: dims(&range.min),
                 opt: dims(&range.opt),
                 max: dims(&range.max),
+                values: range
+                    .values
+                    .as_ref()
+                    .map_or([std::ptr::null(); 3], |ends| ends.each_ref().map(|end| end.as_ptr())),
+                value_count: range.values.as_ref().map_or(0, |ends| ends[0].len() as i32),
             })
             .collect();
         let targets = self.targets(&options.targets)?;
@@ -211,7 +248,12 @@ impl Definition<'_> {
             target_count: targets.len() as i32,
             threads: std::thread::available_parallelism().map_or(1, NonZero::get) as i32,
             ranges: ranges.as_ptr(),
-            range_count: ranges.len(),
+            range_count,
+            profile_count: options.profiles.len(),
+            workspace_bytes: options
+                .workspace_bytes
+                .map_or(-1, |bytes| bytes.try_into().unwrap_or(i64::MAX)),
+            optimization_level: options.optimization_level.map_or(-1, i32::from),
             context: std::ptr::from_ref(&context).cast_mut().cast(),
             phase_start: Some(phase_start),
             step_complete: Some(step_complete),

@@ -3,9 +3,9 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use trtforge::formats::onnx::read_tensor;
-use trtforge::runtime::{Named, Range, Shape};
 use trtforge::{Compiled, DType, Model, Options, Profile, ShapeOptions, Tensor, Unbounded};
+use trtforge_formats::onnx::read_tensor;
+use trtforge_runtime::{Named, Range, Shape};
 
 /// Their first input decides the output's shape too.
 const GENERATORS: [&str; 6] = [
@@ -95,7 +95,7 @@ impl Case {
         let shapes = self.model.graph.inputs.iter().enumerate().map(option).collect();
         Ok(Profile::resolve(
             &self.model,
-            &ShapeOptions { shapes, dims: Vec::new() },
+            &ShapeOptions { shapes, ..ShapeOptions::default() },
             Unbounded::Refuse,
         )?)
     }

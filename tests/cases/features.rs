@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use trtforge::layers::{Layer, LayerKind, Network, Reshape, ResizeTarget, Window};
+use trtforge_layers::{Layer, LayerKind, Network, Reshape, ResizeTarget, Window};
 
 pub fn of(network: &Network) -> BTreeSet<String> {
     let named = |layer: &Layer| {

@@ -1,7 +1,7 @@
 //! Every kind of layer comes back out of TensorRT as it went in, and builds.
 
 use libtest_mimic::Trial;
-use trtforge::layers::{LayerKind, Network, TensorId};
+use trtforge_layers::{LayerKind, Network, TensorId};
 
 use crate::{sampler, session, trial};
 

@@ -7,6 +7,7 @@ mod features;
 mod gpu;
 #[cfg(feature = "tensorrt")]
 mod layers;
+mod mutations;
 #[cfg(feature = "tensorrt")]
 mod parser_check;
 #[cfg(feature = "tensorrt")]
@@ -19,7 +20,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use libtest_mimic::{Arguments, Trial};
 use trtforge::Compiled;
-use trtforge::runtime::Range;
+use trtforge_runtime::Range;
 
 use case::{Case, Tolerance};
 
@@ -47,6 +48,7 @@ fn all_trials(root: &Path) -> Vec<Trial> {
         for_each_case(root, "onnx", "", operator_test),
         for_each_case(root, "random", "", random_case),
         tensorflow::trials(),
+        mutations::trials(root),
         #[cfg(feature = "tensorrt")]
         layers::trials(),
         #[cfg(feature = "tensorrt")]
@@ -116,7 +118,7 @@ fn random_case(_: &str, case: Case) -> Result<()> {
     let mut compiled = case.compile(case.profile()?)?.map_err(|refusal| anyhow!(refusal))?;
     evaluate_and_build(&case, &compiled, false)?;
     // Whatever the layers, their 16-bit form must be a network that TensorRT and the evaluator take.
-    trtforge::precision::Policy::new(trtforge::DType::Float16).apply(&mut compiled.network);
+    trtforge_precision::Policy::new(trtforge::DType::Float16).apply(&mut compiled.network);
     compiled.run_on_cpu(&case.data_sets[0].inputs).context("in float16")?;
     build(&compiled, true).context("in float16")
 }

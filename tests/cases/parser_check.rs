@@ -8,10 +8,10 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
-use trtforge::formats::onnx::proto::{self, Message};
-use trtforge::formats::onnx::tensor_to_proto;
-use trtforge::layers::Network;
 use trtforge::tensorrt::Definition;
+use trtforge_formats::onnx::proto::{self, Message};
+use trtforge_formats::onnx::tensor_to_proto;
+use trtforge_layers::Network;
 
 use crate::case::Case;
 use crate::{ONNX_TOLERANCE, RANDOM_TOLERANCE, case_names, features, session};
@@ -54,7 +54,7 @@ fn evaluate(exported: &Case, parsed: &Definition) -> Result<Network> {
     exported.check(|inputs| {
         let inputs = inputs.iter().zip(&network.inputs);
         let inputs: Vec<_> = inputs.map(|(x, port)| x.cast(network[port.tensor].dtype)).collect();
-        let outputs = trtforge::eval::run(&network, &inputs)?;
+        let outputs = trtforge_eval::run(&network, &inputs)?;
         // The parser gives float64 and uint8 results in other types.
         let expected = &exported.data_sets[0].outputs;
         Ok(outputs.iter().zip(expected).map(|(y, like)| y.cast(like.dtype())).collect())

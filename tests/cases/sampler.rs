@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 
 use strum::{VariantArray, VariantNames};
 use trtforge::convert::{Builder, Dim, Result, Span, Value};
-use trtforge::layers::*;
 use trtforge::tensorrt::{BuildOptions, ShapeRange};
 use trtforge::{DType, Tensor};
+use trtforge_layers::*;
 use trtforge_tensor::Bounds;
 
 /// A network in which every layer is an output, with parameters that are not TensorRT's defaults.
@@ -310,10 +310,11 @@ pub fn each_alone() -> Vec<(String, Network, BuildOptions)> {
                 min: shape(|b| b.min),
                 opt: shape(|b| b.min.midpoint(b.max)),
                 max: shape(|b| b.max),
+                values: None,
             }
         };
         let options = BuildOptions {
-            ranges: network.inputs.iter().map(range).collect(),
+            profiles: vec![network.inputs.iter().map(range).collect()],
             ..BuildOptions::default()
         };
         (

@@ -5,11 +5,11 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use libtest_mimic::Trial;
-use trtforge::fallback::onnx_runtime::{Session, Use};
-use trtforge::fallback::{Executor, Plan, Request, in_onnx_operators};
-use trtforge::formats::read_npz;
-use trtforge::layers::LayerKind;
 use trtforge::{Compiled, Model, Tensor, Unbounded};
+use trtforge_fallback::onnx_runtime::{Session, Use};
+use trtforge_fallback::{Executor, Plan, Request, in_onnx_operators};
+use trtforge_formats::read_npz;
+use trtforge_layers::LayerKind;
 
 use crate::case::{Case, DataSet};
 use crate::{RANDOM_TOLERANCE, build, case_names, random_case, trial};

@@ -1,7 +1,7 @@
 //! Each kind of bad input gets one error that names its cause, and changes no output.
 
 use trtforge::Tensor;
-use trtforge::formats::onnx::proto;
+use trtforge_formats::onnx::proto;
 
 use crate::support::{Folder, Onnx, RUN, floats};
 

@@ -4,7 +4,7 @@ use std::fs;
 use std::io::Write;
 
 use trtforge::Tensor;
-use trtforge::runtime::{CacheKey, EngineCache};
+use trtforge_runtime::{CacheKey, EngineCache};
 
 use crate::support::{Folder, Onnx};
 

@@ -86,10 +86,58 @@ fn check_lists_every_node_that_does_not_convert() {
 
 #[test]
 fn control_characters_in_names_do_not_reach_the_terminal() {
-    let mut model = Onnx::new("2", &["y = Unknown x"]);
-    model.graph.node[0].name = "\x1b[2Jwiped".into();
-    let stdout = Folder::with(&model).run("check model.onnx").stdout;
-    assert!(stdout.contains("\\u{1b}[2Jwiped") && !stdout.contains('\x1b'), "{stdout}");
+    const NAME: &str = "\x1b[2J\r\x07\x7f\u{9b}\u{202e}\nforged";
+    for operator in ["Relu", NAME] {
+        let mut model = Onnx::new("n", &["y = Relu x"]);
+        let (node, input) = (&mut model.graph.node[0], &mut model.graph.input[0]);
+        (node.name, node.op_type, node.input[0]) = (NAME.into(), operator.into(), NAME.into());
+        *input = value(NAME, DType::Float32, "n");
+        input.r#type.as_mut().unwrap().tensor_type.as_mut().unwrap().shape.as_mut().unwrap().dim
+            [0]
+        .dim_param = Some(NAME.into());
+        let folder = Folder::with(&model);
+        folder.input(NAME, &floats(&[1.0]));
+        for command in [
+            "check model.onnx",
+            "check model.onnx --json",
+            "check model.onnx --layers",
+            "build model.onnx -o engine",
+            RUN,
+            "verify model.onnx --inputs in",
+        ] {
+            let finished = folder.run(&format!("{command} --log-level verbose"));
+            let printed = finished.stdout + &finished.stderr;
+            let is_raw = |c: char| c != '\n' && !c.is_ascii_graphic() && NAME.contains(c);
+            assert!(
+                !printed.contains(is_raw) && !printed.contains("\nforged"),
+                "{command}: {printed:?}"
+            );
+        }
+        assert!(folder.run("check model.onnx").stdout.contains("\\u001b[2J"));
+        assert!(folder.run("check model.onnx --json").json().is_object());
+    }
+}
+
+#[test]
+fn a_closed_pipe_is_no_error_and_a_full_one_is() {
+    for command in ["ops", "ops --json", "completions bash", "--help"] {
+        let (reader, writer) = std::io::pipe().unwrap();
+        drop(reader);
+        let finished = Finished::of(Folder::new().command(command).stdout(writer)).succeeds();
+        assert_eq!(finished.stderr, "");
+    }
+    let full = std::fs::File::create("/dev/full").unwrap();
+    Finished::of(Folder::new().command("ops").stdout(full))
+        .fails_with("cannot write to standard output");
+}
+
+#[test]
+fn bash_completes_commands() {
+    let folder = Folder::new();
+    folder.write("script", folder.run("completions bash").succeeds().stdout);
+    let mut bash = folder.command_of("bash", "-c");
+    bash.arg(". ./script; COMP_WORDS=(trtforge ver); COMP_CWORD=1; _trtforge trtforge ver trtforge; echo $COMPREPLY");
+    assert_eq!(Finished::of(&mut bash).succeeds().stdout, "verify\n");
 }
 
 #[test]

@@ -5,9 +5,9 @@ use std::path::Path;
 use bytes::Bytes;
 use serde_json::json;
 use trtforge::Tensor;
-use trtforge::fallback::{Error, Executor, Provider, saved_engines, segment_nodes};
-use trtforge::runtime::sample_tensor;
 use trtforge::{DType, Model};
+use trtforge_fallback::{Error, Executor, Provider, saved_engines, segment_nodes};
+use trtforge_runtime::sample_tensor;
 
 use crate::segments::{keeping_out, plan};
 use crate::support::{Finished, Folder, Onnx, RUN, floats, int_attribute};

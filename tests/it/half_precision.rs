@@ -1,9 +1,9 @@
 //! `--precision fp16` and `bf16`.
 
 use serde_json::json;
-use trtforge::precision::Policy;
-use trtforge::runtime::sample_tensor;
 use trtforge::{DType, Tensor};
+use trtforge_precision::Policy;
+use trtforge_runtime::sample_tensor;
 
 use crate::patterns::{printed, with_numbers};
 use crate::support::{Folder, Onnx, RUN, int_attribute};

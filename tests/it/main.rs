@@ -7,10 +7,16 @@ mod bench;
 mod build;
 mod cache;
 mod commands;
+mod examples;
+#[cfg(feature = "tensorrt")]
+mod exec;
 mod fallback;
 mod folding;
 mod half_precision;
+mod limits;
+mod numpy;
 mod patterns;
+mod profiles;
 mod reader;
 mod registry;
 mod segments;

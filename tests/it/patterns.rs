@@ -1,10 +1,10 @@
 //! Patterns become TensorRT's own layers, and near misses do not.
 
-use trtforge::fallback::onnx_runtime::{Session, Use};
-use trtforge::layers::LayerKind;
-use trtforge::runtime::sample_tensor;
-use trtforge::verify::Tolerance;
 use trtforge::{Compiled, DType, Tensor};
+use trtforge_fallback::onnx_runtime::{Session, Use};
+use trtforge_layers::LayerKind;
+use trtforge_runtime::sample_tensor;
+use trtforge_verify::Tolerance;
 
 use crate::support::{Onnx, int_attribute, ints_attribute};
 

@@ -2,8 +2,8 @@
 
 use std::os::unix::fs::symlink;
 
-use trtforge::formats::onnx::proto;
 use trtforge::{Tensor, read_model};
+use trtforge_formats::onnx::proto;
 
 use crate::support::{Folder, Onnx, float_attribute, floats, node};
 
@@ -37,7 +37,7 @@ fn weights_stay_in_the_mapped_file_all_the_way_to_the_network() {
     let weights = &mut as_float_data.graph.initializer[0];
     weights.float_data = weights.raw_data.take().into_iter().collect();
     for model in [weighted(), as_float_data] {
-        let trtforge::layers::LayerKind::Constant(tensor) =
+        let trtforge_layers::LayerKind::Constant(tensor) =
             &model.compile(&[]).network.layers[0].kind
         else {
             panic!()

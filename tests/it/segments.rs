@@ -3,24 +3,25 @@
 use std::collections::HashSet;
 use std::time::Instant;
 
-use trtforge::fallback::{Error, Executor, KeepOut, Place, Plan, Request, bisect, segment_nodes};
-use trtforge::formats::onnx::proto::{self, AttributeType};
-use trtforge::layers::Network;
-use trtforge::runtime::sample_tensor;
 use trtforge::{DType, Model, Profile, ShapeOptions, Tensor, Unbounded};
+use trtforge_fallback::{Error, Executor, Place, Plan, Request, bisect, segment_nodes};
+use trtforge_formats::onnx::proto::{self, AttributeType};
+use trtforge_layers::Network;
+use trtforge_runtime::sample_tensor;
 
 use crate::support::{Onnx, int_attribute, node};
 
 pub fn plan(model: &Model, dims: &[&str], request: &Request) -> Plan {
     let shapes = ShapeOptions {
         dims: dims.iter().map(|dim| dim.parse().unwrap()).collect(),
-        shapes: Vec::new(),
+        ..ShapeOptions::default()
     };
     Plan::new(model, Profile::resolve(model, &shapes, Unbounded::Refuse).unwrap(), request).unwrap()
 }
 
 pub fn keeping_out(names: Vec<String>) -> Request<'static> {
-    let keep_out = KeepOut { names: names.into_iter().collect(), kinds: Vec::new() };
+    let keep_out =
+        trtforge_graph::Selector { names: names.into_iter().collect(), kinds: Vec::new() };
     Request { keep_out, min_segment_size: Some(1), ..Request::new(trtforge::converters().unwrap()) }
 }
 

@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use trtforge::convert::Registry;
-use trtforge::formats::onnx::proto::{self, AttributeType, Message};
-use trtforge::formats::onnx::{dtype_to_code, encode_tensor, read_tensor, tensor_to_proto};
 use trtforge::{Compiled, DType, Model, Options, Profile, ShapeOptions, Tensor, Unbounded};
+use trtforge_formats::onnx::proto::{self, AttributeType, Message};
+use trtforge_formats::onnx::{dtype_to_code, encode_tensor, read_tensor, tensor_to_proto};
 
 /// `name = Operator input input`, where the operator may be `domain::Name`.
 pub fn node(line: &str) -> proto::Node {
@@ -105,7 +105,7 @@ impl Onnx {
         .encode_to_vec()
     }
 
-    pub fn try_read(&self) -> Result<Model, trtforge::formats::ReadError> {
+    pub fn try_read(&self) -> Result<Model, trtforge_formats::ReadError> {
         trtforge::read_model(&Folder::new().write("model.onnx", self.bytes()))
     }
 
@@ -118,7 +118,7 @@ impl Onnx {
         let model = self.try_read()?;
         let shapes = ShapeOptions {
             dims: dims.iter().map(|dim| dim.parse().unwrap()).collect(),
-            shapes: Vec::new(),
+            ..ShapeOptions::default()
         };
         trtforge::compile(
             &model,

@@ -4,10 +4,10 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use trtforge::convert::{Builder, Call, Converter, Op, OpKind, Registry, decline};
-use trtforge::formats::onnx::encode_tensor;
-use trtforge::formats::read_npz;
-use trtforge::formats::tensorflow::proto::{self, Message};
 use trtforge::{Options, Profile, Selection, Tensor, Unbounded};
+use trtforge_formats::onnx::encode_tensor;
+use trtforge_formats::read_npz;
+use trtforge_formats::tensorflow::proto::{self, Message};
 
 use crate::support::{Folder, floats};
 
@@ -230,7 +230,7 @@ fn verify_needs_stored_outputs() {
     );
     folder.run("verify model").fails_with("no independent reference");
     let (name, tensor) =
-        trtforge::formats::onnx::read_tensor(&folder.path("in/output_0.pb")).unwrap();
+        trtforge_formats::onnx::read_tensor(&folder.path("in/output_0.pb")).unwrap();
     let shifted =
         Tensor::new(tensor.shape(), tensor.to_f32().iter().map(|value| value + 0.1).collect());
     folder.write("in/output_0.pb", encode_tensor(&name, &shifted));
@@ -263,7 +263,7 @@ fn a_split_model_is_saved_as_onnx() {
         .succeeds();
     let saved = trtforge::read_model(&folder.path("split.onnx")).unwrap();
     assert!(
-        trtforge::fallback::is_saved(&saved)
+        trtforge_fallback::is_saved(&saved)
             && saved.graph.nodes.iter().all(|node| !node.kind.key().starts_with("tf::"))
     );
     let folder = folder_of("signatures");

@@ -3,10 +3,10 @@
 use std::io;
 use std::sync::{Arc, Mutex};
 
-use trtforge::layers::{LayerKind, Network};
 use trtforge::logger::{Logger, Loggers, Severity, Tracing};
 use trtforge::tensorrt::{BuildOptions, Error, Progress, Session};
 use trtforge::{DType, Tensor};
+use trtforge_layers::{LayerKind, Network};
 
 use crate::support::Onnx;
 

@@ -1,10 +1,10 @@
 //! `trtforge verify`.
 
 use trtforge::convert::{Builder, Converter, Op, Registry};
-use trtforge::fallback::Error;
-use trtforge::runtime::sample_tensor;
-use trtforge::verify::{Tolerance, generate_inputs, locate};
 use trtforge::{DType, Model, Options, Profile, Tensor};
+use trtforge_fallback::Error;
+use trtforge_runtime::sample_tensor;
+use trtforge_verify::{Tolerance, generate_inputs, locate};
 
 use crate::support::{Finished, Folder, Onnx, example, value};
 
@@ -82,12 +82,7 @@ fn generated_ids_fit_their_table_and_masks_pad() {
         .constant("table", sample_tensor(DType::Float32, &[7, 2], 0));
     onnx.graph.input =
         ["ids", "attention_mask"].map(|name| value(name, DType::Int64, "8 50")).into();
-    let inputs = generate_inputs(
-        &onnx.try_read().unwrap(),
-        &onnx.compile(&[]).profile,
-        |range| range.max,
-        0,
-    );
+    let inputs = generate_inputs(&onnx.try_read().unwrap(), &onnx.compile(&[]).profile, true, 0);
     let (ids, mask) = (inputs[0].to_i64(), inputs[1].to_i64());
     assert_eq!((ids.iter().min(), ids.iter().max()), (Some(&0), Some(&6)));
     assert!(

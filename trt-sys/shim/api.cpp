@@ -65,6 +65,23 @@ TrtLayer* add_named_layer(
     return wrap(layer);
 }
 
+bool set_range(const INetworkDefinition& network, IOptimizationProfile& profile, const TrtShapeRange& range) {
+    // An input with values that ends up deciding no shape is ordinary data to TensorRT.
+    bool decides_shapes = false;
+    for (int32_t index = 0; index < network.getNbInputs() && range.value_count > 0; ++index) {
+        const ITensor& input = *network.getInput(index);
+        decides_shapes |= std::strcmp(input.getName(), range.input) == 0 && input.isShapeTensor();
+    }
+    const TrtDims shapes[] = {range.min, range.opt, range.max};
+    for (int32_t end = 0; end < 3; ++end) {
+        const bool is_set = range.value_count == 0
+            ? profile.setDimensions(range.input, ENDS[end], convert(shapes[end]))
+            : !decides_shapes || profile.setShapeValuesV2(range.input, ENDS[end], range.values[end], range.value_count);
+        if (!is_set) return false;
+    }
+    return true;
+}
+
 bool build(TrtSession* handle, const TrtBuild* build) noexcept {
     Session& session = unwrap(handle);
     ProgressMonitor monitor(*build);
@@ -80,14 +97,13 @@ bool build(TrtSession* handle, const TrtBuild* build) noexcept {
         if (!config->setComputeCapability(Enum{build->targets[index]}, index)) return false;
     }
 #endif
-    if (build->range_count > 0) {
+    if (build->workspace_bytes >= 0) config->setMemoryPoolLimit(MemoryPoolType::kWORKSPACE, build->workspace_bytes);
+    if (build->optimization_level >= 0) config->setBuilderOptimizationLevel(build->optimization_level);
+    for (size_t index = 0; index < build->profile_count && build->range_count > 0; ++index) {
         IOptimizationProfile* profile = session.builder->createOptimizationProfile();
-        auto set = [&](const TrtShapeRange& range) {
-            return profile->setDimensions(range.input, OptProfileSelector::kMIN, convert(range.min))
-                && profile->setDimensions(range.input, OptProfileSelector::kOPT, convert(range.opt))
-                && profile->setDimensions(range.input, OptProfileSelector::kMAX, convert(range.max));
-        };
-        if (!profile || !std::all_of(build->ranges, build->ranges + build->range_count, set)) return false;
+        const TrtShapeRange* ranges = build->ranges + index * build->range_count;
+        auto set = [&](const TrtShapeRange& range) { return set_range(*session.network, *profile, range); };
+        if (!profile || !std::all_of(ranges, ranges + build->range_count, set)) return false;
         if (config->addOptimizationProfile(profile) < 0) return false;
     }
     return session.builder->buildSerializedNetworkToStream(*session.network, *config, writer);
@@ -159,11 +175,14 @@ extern "C" const TrtApi* TRTFORGE_API() {
         api.destroy_engine = destroy_engine;
         api.port_count = port_count;
         api.port = port;
+        api.profile_count = profile_count;
+        api.input_range = input_range;
         api.describe_engine = describe_engine;
         api.load_runtime_cache = load_runtime_cache;
         api.save_runtime_cache = save_runtime_cache;
         api.create_context = create_context;
         api.destroy_context = destroy_context;
+        api.use_profile = use_profile;
         api.set_input_shape = set_input_shape;
         api.output_shape = output_shape;
         api.max_output_bytes = max_output_bytes;

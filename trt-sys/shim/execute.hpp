@@ -2,11 +2,14 @@
 #pragma once
 
 #include <cstring>
+#include <numeric>
 #include <string>
 
 #include "session.hpp"
 
 namespace {
+
+constexpr OptProfileSelector ENDS[] = {OptProfileSelector::kMIN, OptProfileSelector::kOPT, OptProfileSelector::kMAX};
 
 // Members are destroyed in reverse order, which is the order that TensorRT requires.
 struct Engine {
@@ -64,12 +67,21 @@ TrtPort port(TrtEngine* handle, int32_t index) noexcept {
     port.info = {name, static_cast<int32_t>(engine.getTensorDataType(name)), convert(engine.getTensorShape(name))};
     port.is_input = engine.getTensorIOMode(name) == TensorIOMode::kINPUT;
     port.on_host = engine.getTensorLocation(name) == TensorLocation::kHOST;
-    if (port.is_input) {
-        auto shape = [&](OptProfileSelector which) { return convert(engine.getProfileShape(name, 0, which)); };
-        port.range = {
-            name, shape(OptProfileSelector::kMIN), shape(OptProfileSelector::kOPT), shape(OptProfileSelector::kMAX)};
-    }
     return port;
+}
+
+int32_t profile_count(TrtEngine* engine) noexcept { return unwrap(engine).engine->getNbOptimizationProfiles(); }
+
+TrtShapeRange input_range(TrtEngine* handle, const char* name, int32_t profile) noexcept {
+    const ICudaEngine& engine = *unwrap(handle).engine;
+    auto shape = [&](int32_t end) { return convert(engine.getProfileShape(name, profile, ENDS[end])); };
+    TrtShapeRange range{name, shape(0), shape(1), shape(2), {}, 0};
+    if (engine.isShapeInferenceIO(name)) {
+        for (int32_t end = 0; end < 3; ++end) range.values[end] = engine.getProfileTensorValuesV2(name, profile, ENDS[end]);
+        const Dims own = engine.getTensorShape(name);
+        range.value_count = std::accumulate(own.d, own.d + own.nbDims, int64_t{1}, std::multiplies<>());
+    }
+    return range;
 }
 
 bool describe_engine(TrtEngine* engine, TrtWriteCallback write, void* context) noexcept {
@@ -111,6 +123,10 @@ TrtContext* create_context(
 }
 
 void destroy_context(TrtContext* context) noexcept { delete &unwrap(context); }
+
+bool use_profile(TrtContext* context, int32_t profile, void* stream) noexcept {
+    return unwrap(context).context->setOptimizationProfileAsync(profile, static_cast<cudaStream_t>(stream));
+}
 
 bool set_input_shape(TrtContext* handle, const char* name, const TrtDims* shape) noexcept {
     for (auto& output : unwrap(handle).data_dependent) output.second.shape.nbDims = -1;

@@ -82,6 +82,9 @@ typedef struct TrtShapeRange {
     TrtDims min;
     TrtDims opt;
     TrtDims max;
+    // For an input that decides shapes, its least, usual and greatest elements. Otherwise null.
+    const int64_t* values[3];
+    int32_t value_count;
 } TrtShapeRange;
 
 // Callbacks may come from any thread, and must not unwind.
@@ -99,8 +102,13 @@ typedef struct TrtBuild {
     const int32_t* targets;
     int32_t target_count;
     int32_t threads;
+    // Each of these two is negative for TensorRT's default.
+    int64_t workspace_bytes;
+    int32_t optimization_level;
+    // `range_count` of them for each profile.
     const TrtShapeRange* ranges;
     size_t range_count;
+    size_t profile_count;
     void* context;
     void (*phase_start)(void* context, const char* phase, const char* parent, int32_t steps);
     // False cancels the build.
@@ -114,8 +122,6 @@ typedef struct TrtPort {
     TrtTensorInfo info;
     bool is_input;
     bool on_host;
-    // For an input.
-    TrtShapeRange range;
 } TrtPort;
 
 typedef enum TrtList { TRT_INPUTS, TRT_OUTPUTS } TrtList;
@@ -156,6 +162,8 @@ typedef struct TrtApi {
     void (*destroy_engine)(TrtEngine* engine);
     int32_t (*port_count)(TrtEngine* engine);
     TrtPort (*port)(TrtEngine* engine, int32_t index);
+    int32_t (*profile_count)(TrtEngine* engine);
+    TrtShapeRange (*input_range)(TrtEngine* engine, const char* name, int32_t profile);
     // The engine inspector's JSON.
     bool (*describe_engine)(TrtEngine* engine, TrtWriteCallback write, void* context);
     // Both are false on TensorRT 11, which has no runtime cache.
@@ -166,6 +174,7 @@ typedef struct TrtApi {
     TrtContext* (*create_context)(
         TrtEngine* engine, bool cuda_graph, TrtMessageCallback error, TrtLayerTimeCallback layer_time, void* context);
     void (*destroy_context)(TrtContext* context);
+    bool (*use_profile)(TrtContext* context, int32_t profile, void* stream);
     bool (*set_input_shape)(TrtContext* context, const char* name, const TrtDims* shape);
     // A length that depends on data is -1 until the engine has run.
     TrtDims (*output_shape)(TrtContext* context, const char* name);

@@ -121,6 +121,8 @@ pub struct TrtShapeRange {
     pub min: TrtDims,
     pub opt: TrtDims,
     pub max: TrtDims,
+    pub values: [*const i64; 3usize],
+    pub value_count: i32,
 }
 impl Default for TrtShapeRange {
     fn default() -> Self {
@@ -160,8 +162,11 @@ pub struct TrtBuild {
     pub targets: *const i32,
     pub target_count: i32,
     pub threads: i32,
+    pub workspace_bytes: i64,
+    pub optimization_level: i32,
     pub ranges: *const TrtShapeRange,
     pub range_count: usize,
+    pub profile_count: usize,
     pub context: *mut ::std::os::raw::c_void,
     pub phase_start: ::std::option::Option<
         unsafe extern "C" fn(
@@ -201,7 +206,6 @@ pub struct TrtPort {
     pub info: TrtTensorInfo,
     pub is_input: bool,
     pub on_host: bool,
-    pub range: TrtShapeRange,
 }
 impl Default for TrtPort {
     fn default() -> Self {
@@ -318,6 +322,14 @@ pub struct TrtApi {
     pub port_count: ::std::option::Option<unsafe extern "C" fn(engine: *mut TrtEngine) -> i32>,
     pub port:
         ::std::option::Option<unsafe extern "C" fn(engine: *mut TrtEngine, index: i32) -> TrtPort>,
+    pub profile_count: ::std::option::Option<unsafe extern "C" fn(engine: *mut TrtEngine) -> i32>,
+    pub input_range: ::std::option::Option<
+        unsafe extern "C" fn(
+            engine: *mut TrtEngine,
+            name: *const ::std::os::raw::c_char,
+            profile: i32,
+        ) -> TrtShapeRange,
+    >,
     pub describe_engine: ::std::option::Option<
         unsafe extern "C" fn(
             engine: *mut TrtEngine,
@@ -349,6 +361,13 @@ pub struct TrtApi {
         ) -> *mut TrtContext,
     >,
     pub destroy_context: ::std::option::Option<unsafe extern "C" fn(context: *mut TrtContext)>,
+    pub use_profile: ::std::option::Option<
+        unsafe extern "C" fn(
+            context: *mut TrtContext,
+            profile: i32,
+            stream: *mut ::std::os::raw::c_void,
+        ) -> bool,
+    >,
     pub set_input_shape: ::std::option::Option<
         unsafe extern "C" fn(
             context: *mut TrtContext,

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use trtforge_graph::{Attribute, DeclaredDim, Model, Node, ValueId};
-use trtforge_runtime::{Input, Profile, Range, Shape, sample_tensor};
+use trtforge_runtime::{Input, Profile, Shape, sample_tensor};
 use trtforge_tensor::{DType, Tensor};
 
 /// Their first output holds only elements of their first input.
@@ -91,19 +91,19 @@ fn padding_mask(shape: &[usize], rng: &mut fastrand::Rng) -> Vec<i64> {
 
 /// Indices lie within the table that they index, and an input with `mask` in its name pads a batch.
 /// Other floats are from -1 to 1, booleans are random, and other integers are 1.
-pub fn generate_inputs(
-    model: &Model,
-    profile: &Profile,
-    pick: fn(Range<Shape>) -> Shape,
-    seed: u64,
-) -> Vec<Tensor> {
+pub fn generate_inputs(model: &Model, profile: &Profile, at_max: bool, seed: u64) -> Vec<Tensor> {
     let (tables, mut rng) = (table_lengths(model), fastrand::Rng::with_seed(seed));
     let generate = |(id, input): (&ValueId, &Input)| {
-        let Shape(shape) = pick(input.range());
+        let Shape(shape) = if at_max { input.range().max } else { input.range().min };
         let below = |limit: usize, rng: &mut fastrand::Rng| {
             (0..shape.iter().product()).map(|_| rng.i64(0..limit.max(1) as i64)).collect()
         };
         let numbers: Vec<i64> = match (tables.get(id), input.dtype.integer_range()) {
+            _ if !input.values.is_empty() => input
+                .values
+                .iter()
+                .map(|range| if at_max { range.max } else { range.min })
+                .collect(),
             (Some(&length), Some((_, largest))) => {
                 below(length.min(largest.try_into().unwrap_or(usize::MAX)), &mut rng)
             }

@@ -5,7 +5,7 @@ use trtforge_graph::{
     Attribute, DeclaredDim, DeclaredType, Format, Graph, Header, Model, Node, OpKind, ValueId,
 };
 
-use super::proto::{self, AttributeType};
+use super::proto::{self, AttributeType, Message};
 use super::{LATEST_OPSET, dtype_from_code, tensor};
 use crate::Parsed;
 use crate::beside::FilesBeside;
@@ -95,7 +95,9 @@ impl<'p> Importer<'p> {
         }
         for sparse in &proto.sparse_initializer {
             let id = self.define(&mut scope, &sparse.values.name, body)?;
-            graph.constants.push((id, tensor::import_sparse(sparse, self.external)?));
+            graph
+                .constants
+                .push((id, tensor::import_sparse(sparse, self.external, &mut self.expansion)?));
         }
         // Old models list their weights among the inputs too.
         let inputs: Vec<_> =
@@ -202,6 +204,9 @@ impl<'p> Importer<'p> {
         nodes: &mut Vec<Node>,
     ) -> Parsed<()> {
         let caller = self.enter(caller, function.node.len())?;
+        // Each name in the function gets the call's in front.
+        self.expansion
+            .add_bytes(function.encoded_len() + call.name.len() * name_count(&function.node))?;
         if call.inputs.len() > function.input.len() || call.outputs.len() > function.output.len() {
             return Err(format!(
                 "node `{}` has more inputs or outputs than function `{}`",
@@ -260,6 +265,8 @@ impl<'p> Importer<'p> {
                 Some(self.attribute(proto, scope, body)?)
             } else {
                 let argument = body.arguments.iter().find(|(name, _)| *name == proto.ref_attr_name);
+                let (nodes, bytes) = argument.map_or((0, 0), |(_, value)| size_of_copy(value));
+                self.expansion.add(nodes, 0).and_then(|()| self.expansion.add_bytes(bytes))?;
                 argument.map(|(_, value)| value.clone())
             };
             attributes.extend(value.map(|value| (proto.name.clone(), value)));
@@ -291,7 +298,11 @@ impl<'p> Importer<'p> {
             )?),
             AttributeType::SparseTensor => {
                 let sparse = proto.sparse_tensor.as_ref().ok_or_else(missing)?;
-                Attribute::Tensor(tensor::import_sparse(sparse, self.external)?)
+                Attribute::Tensor(tensor::import_sparse(
+                    sparse,
+                    self.external,
+                    &mut self.expansion,
+                )?)
             }
             AttributeType::Graph => {
                 let graph = proto.g.as_ref().ok_or_else(missing)?;
@@ -300,6 +311,41 @@ impl<'p> Importer<'p> {
             }
             AttributeType::Undefined => Attribute::Other,
         })
+    }
+}
+
+fn name_count(nodes: &[proto::Node]) -> usize {
+    let inner = |graph: &proto::Graph| {
+        graph.input.len()
+            + graph.initializer.len()
+            + graph.sparse_initializer.len()
+            + name_count(&graph.node)
+    };
+    let of_node = |node: &proto::Node| {
+        node.attribute.iter().filter_map(|own| own.g.as_deref()).map(inner).sum::<usize>()
+            + node.output.len()
+    };
+    nodes.len() + nodes.iter().map(of_node).sum::<usize>()
+}
+
+/// In nodes and in bytes.
+fn size_of_copy(attribute: &Attribute) -> (usize, usize) {
+    match attribute {
+        Attribute::Ints(numbers) => (0, size_of_val(&numbers[..])),
+        Attribute::Floats(numbers) => (0, size_of_val(&numbers[..])),
+        Attribute::String(text) => (0, text.len()),
+        Attribute::Strings(texts) => {
+            (0, texts.iter().map(|text| text.len() + size_of::<String>()).sum())
+        }
+        Attribute::Graph(graph) => {
+            let of_node = |node: &Node| {
+                node.name.len()
+                    + 8 * (node.inputs.len() + node.outputs.len())
+                    + node.attributes.iter().map(|(_, own)| size_of_copy(own).1).sum::<usize>()
+            };
+            (graph.node_count(), graph.nodes.iter().map(of_node).sum())
+        }
+        _ => (0, 0),
     }
 }
 

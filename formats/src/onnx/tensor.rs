@@ -6,6 +6,7 @@ use trtforge_tensor::{DType, Tensor};
 use super::proto;
 use crate::Parsed;
 use crate::beside::FilesBeside;
+use crate::limits::{Expansion, check_rank};
 
 /// ONNX numbers its element types from 1, in this order.
 const DTYPES: [DType; 28] = {
@@ -41,9 +42,6 @@ const DTYPES: [DType; 28] = {
         Float6E3M2,
     ]
 };
-
-/// A few bytes of a sparse tensor can describe any size, so its dense form is limited.
-const MAX_DENSE_BYTES: usize = 1 << 31;
 
 /// The element type with this `TensorProto.DataType` number.
 pub fn dtype_from_code(code: i64) -> Option<DType> {
@@ -84,6 +82,7 @@ pub(super) fn import(proto: &proto::Tensor, external: &mut FilesBeside) -> Parse
 }
 
 fn lengths(dims: &[i64]) -> Parsed<Vec<usize>> {
+    check_rank(dims.len())?;
     dims.iter()
         .map(|&dim| usize::try_from(dim).map_err(|_| format!("negative dimension {dim}")))
         .collect()
@@ -115,19 +114,25 @@ fn typed_data(proto: &proto::Tensor, dtype: DType) -> Bytes {
 pub(super) fn import_sparse(
     proto: &proto::SparseTensor,
     external: &mut FilesBeside,
+    expansion: &mut Expansion,
 ) -> Parsed<Tensor> {
     let (values, indices) = (import(&proto.values, external)?, import(&proto.indices, external)?);
-    let dense = lengths(&proto.dims).and_then(|shape| densify(&values, &indices, &shape));
+    let dense =
+        lengths(&proto.dims).and_then(|shape| densify(&values, &indices, &shape, expansion));
     dense.map_err(|problem| format!("sparse tensor `{}`: {problem}", proto.values.name))
 }
 
-fn densify(values: &Tensor, indices: &Tensor, shape: &[usize]) -> Parsed<Tensor> {
+fn densify(
+    values: &Tensor,
+    indices: &Tensor,
+    shape: &[usize],
+    expansion: &mut Expansion,
+) -> Parsed<Tensor> {
     let (dtype, width) = (values.dtype(), values.dtype().bits() / 8);
     let size = Tensor::size_in_bytes(dtype, shape).map_err(|error| error.to_string())?;
-    if width == 0 || size > MAX_DENSE_BYTES {
-        return Err(format!(
-            "only whole-byte elements and up to {MAX_DENSE_BYTES} bytes are expanded"
-        ));
+    expansion.add_bytes(size)?;
+    if width == 0 {
+        return Err("only elements of whole bytes are expanded".into());
     }
     // Each index is either flat or one coordinate for each axis.
     let flat = [size / width];

@@ -95,8 +95,11 @@ impl<'p> Ports<'p> {
             |node: &Node| selection.inputs.iter().any(|edge| node_name(edge) == node.name);
         // Freezing leaves these for what loops no longer take.
         let is_left_over = |node: &Node| node.name.starts_with("unused_control_flow_input");
-        let placeholders =
-            library.main.nodes.iter().filter(|node| node.op == "Placeholder" && !is_named(node) && !is_left_over(node));
+        let placeholders = library
+            .main
+            .nodes
+            .iter()
+            .filter(|node| node.op == "Placeholder" && !is_named(node) && !is_left_over(node));
         let inputs = selection.inputs.iter().chain(placeholders.map(|node| &node.name));
         Ok(Self {
             inputs: inputs.map(|edge| port(edge, true)).collect::<Parsed<_>>()?,

@@ -65,6 +65,7 @@ pub(super) fn type_of_result(node: &proto::Node, index: usize) -> Option<Declare
 }
 
 pub(super) fn lengths(shape: &proto::Shape) -> Parsed<Vec<usize>> {
+    crate::limits::check_rank(shape.dims.len())?;
     let length = |dim: &proto::Dimension| {
         dim.size.try_into().map_err(|_| format!("negative dimension {}", dim.size))
     };

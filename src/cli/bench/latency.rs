@@ -1,5 +1,6 @@
 //! Times an engine on the GPU.
 
+use std::collections::BTreeMap;
 use std::num::NonZero;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -7,15 +8,15 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use trtforge_cuda::{CudaContext, Driver};
+use trtforge_fallback::Executor;
 use trtforge_profiler::Summary;
-use trtforge_runtime::{Input, read_inputs, sample_tensor};
+use trtforge_runtime::{Shape, read_inputs};
 use trtforge_tensorrt::{ContextOptions, Engine, EnginePort, LayerTime, Runner};
 
 use super::results::{LayerRow, Results};
-use crate::Tensor;
 use crate::cli::program::Program;
 use crate::cli::{Environment, gpu, model};
-use trtforge_fallback::Executor;
+use crate::{ShapeOptions, Tensor};
 
 /// Timing layers makes each call slow, and a trace large.
 const LAYER_ITERATIONS: usize = 10;
@@ -55,28 +56,19 @@ impl<'a> Gpu<'a> {
         if let Some(folder) = &self.args.inputs {
             return Ok(read_inputs(folder, &names)?);
         }
-        if let Some(unknown) =
-            model.shapes.iter().find(|option| !names.contains(&option.name.as_str()))
-        {
-            bail!(
-                "--shape names `{}`, and the engine's inputs are {}",
-                unknown.name,
-                names.join(", ")
-            );
+        let ShapeOptions { shapes, values, .. } = model.shapes.options()?.swap_remove(0);
+        let lengths = |shape: Shape| shape.0.into_iter().map(|length| length as i64).collect();
+        let chosen: BTreeMap<String, Vec<i64>> =
+            (shapes.into_iter().map(|own| (own.name, lengths(own.value.opt))))
+                .chain(values.into_iter().map(|own| (own.name, own.value.opt.0)))
+                .collect();
+        if let Some(unknown) = chosen.keys().find(|name| !names.contains(&name.as_str())) {
+            bail!("an option names `{unknown}`, and the engine's inputs are {}", names.join(", "));
         }
         let generate = |(port, seed): (&EnginePort, u64)| {
-            let chosen = model
-                .shapes
-                .iter()
-                .find(|option| option.name == port.name)
-                .map(|option| &option.value.opt.0);
-            Some(sample_tensor(
-                port.dtype,
-                chosen.or(port.range.as_ref().map(|range| &range.opt))?,
-                seed,
-            ))
+            gpu::sample_input(port, seed, chosen.get(&port.name).map(Vec::as_slice))
         };
-        Ok(engine.inputs().iter().zip(0..).filter_map(generate).collect())
+        engine.inputs().iter().zip(0..).map(generate).collect()
     }
 
     /// Segments exchange their tensors through the host, so there is one time, with transfers.
@@ -96,11 +88,15 @@ impl<'a> Gpu<'a> {
             .iter()
             .map(|engine| engine.context(&options).map(Runner::new))
             .collect::<Result<Vec<_>, _>>()?;
-        let generate =
-            |(input, seed): (&Input, u64)| sample_tensor(input.dtype, &input.range().opt.0, seed);
         let inputs = match &self.args.inputs {
             Some(folder) => read_inputs(folder, &program.outer.names(&program.outer.graph.inputs))?,
-            None => program.profile.inputs.iter().zip(0..).map(generate).collect(),
+            None => program
+                .profile
+                .inputs
+                .iter()
+                .zip(0..)
+                .map(|(input, seed)| input.sample(seed))
+                .collect(),
         };
         let mut executor = Executor::new(&program.outer);
         let mut time_one = || -> Result<Duration> {
@@ -190,7 +186,7 @@ impl<'a> Gpu<'a> {
 
 /// Each layer's median over the passes, slowest first. A layer in a loop is summed within a pass.
 fn layer_rows(passes: &[Vec<LayerTime>]) -> Vec<LayerRow> {
-    let mut layers = std::collections::BTreeMap::new();
+    let mut layers = BTreeMap::new();
     for (number, pass) in passes.iter().enumerate() {
         for LayerTime { layer, nodes, time } in pass {
             layers.entry(layer).or_insert_with(|| (nodes, vec![Duration::ZERO; passes.len()])).1

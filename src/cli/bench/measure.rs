@@ -9,14 +9,13 @@ use super::Args;
 use super::results::Results;
 use crate::cli::engine::{Built, Job, Purpose, Times};
 use crate::cli::program::Program;
-use crate::cli::terminal::{note, say};
+use crate::cli::terminal::{note, say, say_lines};
 use crate::cli::{Environment, Status};
 use crate::{Profile, Unbounded};
 
 pub fn run(args: &Args, environment: &Environment) -> Result<Status> {
     environment.protect(args.baseline.iter().chain([&args.model.path]).cloned());
     let baseline = args.baseline.as_deref().map(Results::read).transpose()?;
-    environment.is_timing.set(true);
     environment.default_costs(&["cpu", "wall"]);
     let mut results = Results::new(&args.model.path);
 
@@ -57,7 +56,7 @@ pub fn run(args: &Args, environment: &Environment) -> Result<Status> {
         results.costs.insert(stage.into(), costs);
     }
 
-    say(&results)?;
+    say_lines(&results)?;
     if let Some(path) = &args.json {
         environment
             .create_output(path)?

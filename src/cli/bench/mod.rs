@@ -18,7 +18,7 @@ use super::model;
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    model: model::Args,
+    pub model: model::Args,
     /// Write the results, with versions and hardware, as JSON
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,

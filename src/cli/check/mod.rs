@@ -13,7 +13,7 @@ use trtforge_precision::Reason;
 use trtforge_runtime::{Refused, StaticCost};
 
 use super::precision::Kept;
-use super::terminal::{say, say_json};
+use super::terminal::{say, say_json, say_lines};
 use super::units::{bytes, flops};
 use super::{Environment, Status, model, split};
 use crate::{Compiled, Error, Unbounded};
@@ -81,21 +81,22 @@ pub fn run(args: &Args, environment: &Environment) -> Result<Status> {
         (Ok(compiled), Some(plan)) if args.json => {
             say_json(&with_split(converted_json(nodes, compiled), plan, &kept))?
         }
-        (Ok(compiled), _) if args.layers => say(compiled.network.to_string().trim_end())?,
+        (Ok(compiled), _) if args.layers => say_lines(&compiled.network)?,
         (Ok(compiled), _) => describe(nodes, compiled)?,
         (Err(refused), Some(plan)) if args.json => {
             say_json(&with_split(refused_json(nodes, refused), plan, &kept))?
         }
         (Err(_), Some(plan)) if args.layers && args.model.fallback => {
             plan.segments.iter().try_for_each(|segment| {
-                say(format_args!("# {}\n{}", segment.name, segment.compiled.network))
+                say_lines(format_args!("# {}\n{}", segment.name, segment.compiled.network))
             })?
         }
         (Err(refused), Some(plan)) => describe_split(plan, refused, args.model.fallback)?,
         (Err(_), None) => unreachable!("a refused model is planned"),
     }
     for (reason, nodes) in kept.iter().filter(|_| !args.json && !args.layers) {
-        say(format_args!("In float32, since {reason}:\n  {}", split::some_of(nodes)))?;
+        say(format_args!("In float32, since {reason}:"))?;
+        say(format_args!("  {}", split::some_of(nodes)))?;
     }
     Ok(if whole.is_ok() || args.model.fallback { Status::Done } else { Status::Refused })
 }
@@ -109,7 +110,7 @@ fn report_stranded(
 ) -> Result<Status> {
     match refused {
         Some(refused) if args.json => say_json(&refused_json(nodes, &refused))?,
-        Some(refused) if !args.model.fallback => say(refused)?,
+        Some(refused) if !args.model.fallback => say_lines(refused)?,
         _ => return Err(stranded.into()),
     }
     Ok(Status::Refused)

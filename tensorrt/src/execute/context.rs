@@ -58,6 +58,9 @@ pub struct Context<'e> {
     graph: Graph,
     /// For each port. An output's is `None` while it depends on data that is not computed yet.
     shapes: Vec<Option<Vec<usize>>>,
+    /// For each input that decides shapes, its elements. TensorRT reads them where they lie.
+    values: Vec<Option<Tensor>>,
+    profile: usize,
     bound: Vec<(u64, usize)>,
     has_data_dependent_shapes: bool,
     layer_times: Vec<LayerTime>,
@@ -106,6 +109,8 @@ impl Engine {
                 Graph::Off
             },
             shapes: vec![None; self.ports().len()],
+            values: vec![None; self.inputs().len()],
+            profile: 0,
             bound: vec![(0, 0); self.ports().len()],
             has_data_dependent_shapes: false,
             layer_times: Vec::new(),
@@ -143,6 +148,48 @@ impl<'e> Context<'e> {
         }
     }
 
+    /// Gives an input that decides shapes its elements, before [`Context::set_shapes`]. Its buffer
+    /// must hold the same.
+    pub fn set_values(&mut self, input: usize, values: &Tensor) {
+        if self.values[input].as_ref() != Some(values) {
+            // A copy, which is aligned.
+            let (dtype, shape) = (values.dtype(), values.shape());
+            self.values[input] = Some(Tensor::from_i64(dtype, shape, values.to_i64().into_owned()));
+            self.shapes.fill(None);
+        }
+    }
+
+    /// Picks the first optimization profile that holds these inputs, unless the current one does.
+    fn choose_profile(&mut self, shapes: &[&[usize]]) -> Result<()> {
+        let inputs = self.engine.inputs();
+        let values =
+            |index: usize| self.values[index].as_ref().map(Tensor::to_i64).unwrap_or_default();
+        let misfit = |profile: usize| {
+            (0..inputs.len()).find(|&index| {
+                !inputs[index].ranges[profile].contains(shapes[index], &values(index))
+            })
+        };
+        let Some(index) = misfit(self.profile) else { return Ok(()) };
+        let Some(profile) = (0..inputs[0].ranges.len()).find(|&profile| misfit(profile).is_none())
+        else {
+            let ranges: Vec<_> = inputs[index].ranges.iter().map(ToString::to_string).collect();
+            let reason = format!(
+                "its shape is {}, and the engine takes {}",
+                ShapeText(shapes[index]),
+                ranges.join(" or ")
+            );
+            return Err(Error::Port { name: inputs[index].name.clone(), reason });
+        };
+        // SAFETY: the context is live, the engine has this profile, and the stream is of this GPU.
+        let accepted = unsafe {
+            call!(
+                self.engine.library.api,
+                use_profile(self.raw.as_ptr(), profile as i32, self.stream.cu_stream().cast())
+            )
+        };
+        self.check(accepted, None).map(|()| self.profile = profile)
+    }
+
     /// Gives each input its shape. If none has changed, this does nothing.
     pub fn set_shapes<'s>(
         &mut self,
@@ -166,21 +213,23 @@ impl<'e> Context<'e> {
         // A failure half way must not leave the old shapes looking valid.
         self.shapes.fill(None);
         self.bound.fill((0, 0));
-        for (port, shape) in inputs.iter().zip(shapes.clone()) {
-            if let Some(range) = port.range.as_ref().filter(|range| !range.contains(shape)) {
-                let (shape, min, max) =
-                    (ShapeText(shape), ShapeText(&range.min), ShapeText(&range.max));
-                return Err(Error::Port {
-                    name: port.name.clone(),
-                    reason: format!("its shape is {shape}, and the engine takes {min} to {max}"),
-                });
-            }
-            // SAFETY: the context is live, and the name is a C string.
+        self.choose_profile(&shapes.clone().collect::<Vec<_>>())?;
+        for ((port, shape), values) in inputs.iter().zip(shapes.clone()).zip(&self.values) {
+            let (api, name) = (self.engine.library.api, port.c_name.as_ptr());
+            let values = values
+                .as_ref()
+                .filter(|own| own.dtype() == port.dtype && own.shape() == shape)
+                .map(Tensor::bytes);
+            // SAFETY: the context is live, and the name is a C string. The values have the port's
+            // type and shape, and are bound again before they are read after a change.
             let accepted = unsafe {
-                call!(
-                    self.engine.library.api,
-                    set_input_shape(self.raw.as_ptr(), port.c_name.as_ptr(), &dims(shape))
-                )
+                call!(api, set_input_shape(self.raw.as_ptr(), name, &dims(shape)))
+                    && values.is_none_or(|own| {
+                        call!(
+                            api,
+                            bind(self.raw.as_ptr(), name, own.as_ptr() as u64, own.len() as u64)
+                        )
+                    })
             };
             self.check(accepted, Some(port))?;
         }
@@ -216,7 +265,7 @@ impl<'e> Context<'e> {
     pub fn bytes_needed(&self, index: usize) -> Result<usize> {
         let port = &self.engine.ports()[index];
         let size = match self.shape(index) {
-            _ if port.range.is_none() && self.has_data_dependent_shapes => {
+            _ if port.ranges.is_empty() && self.has_data_dependent_shapes => {
                 // SAFETY: the context is live, and the name is a C string.
                 usize::try_from(unsafe {
                     call!(

@@ -40,8 +40,8 @@ fn explain(invalidity: u64, reported: Option<String>) -> String {
 pub struct EnginePort {
     pub name: String,
     pub dtype: DType,
-    /// The shapes that an input may have. `None` for an output.
-    pub range: Option<ShapeRange>,
+    /// What an input may be, in each optimization profile. Empty for an output.
+    pub ranges: Vec<ShapeRange>,
     /// TensorRT keeps some small integer tensors in host memory.
     pub on_host: bool,
     pub(super) c_name: CString,
@@ -116,8 +116,8 @@ impl Engine {
         for index in 0..unsafe { call!(api, port_count(raw.as_ptr())) } {
             engine.ports.push(engine.port(index)?);
         }
-        engine.ports.sort_by_key(|port| port.range.is_none());
-        engine.input_count = engine.ports.partition_point(|port| port.range.is_some());
+        engine.ports.sort_by_key(|port| port.ranges.is_empty());
+        engine.input_count = engine.ports.partition_point(|port| !port.ranges.is_empty());
         Ok(engine)
     }
 
@@ -137,13 +137,37 @@ impl Engine {
         };
         let shape =
             |dims: &TrtDims| sizes(&port.info.dims).or_else(|| sizes(dims)).unwrap_or_default();
-        let range = port.is_input.then(|| ShapeRange {
-            input: name.clone(),
-            min: shape(&port.range.min),
-            opt: shape(&port.range.opt),
-            max: shape(&port.range.max),
-        });
-        Ok(EnginePort { c_name: c_name(&name)?, name, dtype, range, on_host: port.on_host })
+        let (api, c_name) = (self.library.api, c_name(&name)?);
+        // SAFETY: the engine is live and has this input and profile. It owns `value_count` values
+        // at each pointer that is not null.
+        let range = |profile: i32| unsafe {
+            let own = call!(api, input_range(self.raw.as_ptr(), c_name.as_ptr(), profile));
+            let has_values = own.value_count > 0 && !own.values.contains(&std::ptr::null());
+            let values = has_values.then(|| {
+                own.values
+                    .map(|end| std::slice::from_raw_parts(end, own.value_count as usize).to_vec())
+            });
+            ShapeRange {
+                input: name.clone(),
+                min: shape(&own.min),
+                opt: shape(&own.opt),
+                max: shape(&own.max),
+                values,
+            }
+        };
+        // SAFETY: the engine is live.
+        let profiles = if port.is_input {
+            unsafe { call!(api, profile_count(self.raw.as_ptr())) }.max(1)
+        } else {
+            0
+        };
+        Ok(EnginePort {
+            ranges: (0..profiles).map(range).collect(),
+            c_name,
+            name,
+            dtype,
+            on_host: port.on_host,
+        })
     }
 
     /// The inputs, then the outputs.

@@ -86,6 +86,12 @@ impl<'e> Runner<'e> {
                 reason: format!("it is {}, and the engine takes {}", tensor.dtype(), port.dtype),
             });
         }
+        for (index, (port, tensor)) in self.context.engine().inputs().iter().zip(inputs).enumerate()
+        {
+            if port.ranges[0].values.is_some() {
+                self.context.set_values(index, tensor);
+            }
+        }
         self.set_shapes(inputs.iter().map(Tensor::shape))?;
         inputs
             .iter()

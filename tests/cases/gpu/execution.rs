@@ -10,8 +10,8 @@ use libtest_mimic::Trial;
 use trtforge::Tensor;
 use trtforge::cuda::DeviceBuffer;
 use trtforge::cuda::cudarc::driver::result::{memcpy_dtoh_async, memcpy_htod_async};
-use trtforge::formats::onnx::read_tensor;
 use trtforge::tensorrt::{BuildOptions, ContextOptions, Runner};
+use trtforge_formats::onnx::read_tensor;
 
 use super::GPU_TOLERANCE;
 use super::{compiled, gpu, load, plan, runner};
@@ -135,7 +135,7 @@ fn errors(case: &Case, plan: &[u8]) -> Result<()> {
     ensure!(error.is_some_and(|error| error.contains("cannot load the engine")));
     let engine = load(plan)?;
     let mut runner = runner(&engine)?;
-    let too_large = trtforge::runtime::sample_tensor(trtforge::DType::Float32, &[9, 16, 256], 0);
+    let too_large = trtforge_runtime::sample_tensor(trtforge::DType::Float32, &[9, 16, 256], 0);
     ensure!(
         runner.run(&[too_large]).is_err_and(|error| error.to_string().contains("the engine takes"))
     );

@@ -10,9 +10,9 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow};
 use libtest_mimic::{Completion, Trial};
 use trtforge::cuda::{CudaContext, Driver};
-use trtforge::layers::Network;
-use trtforge::runtime::sample_tensor;
 use trtforge::tensorrt::{BuildOptions, ContextOptions, Definition, Engine, Runner, Target};
+use trtforge_layers::Network;
+use trtforge_runtime::sample_tensor;
 
 use crate::case::{Case, compare};
 use crate::{REFUSALS, for_each_case, sampler, session, trial};
@@ -81,7 +81,7 @@ fn runner(engine: &Engine) -> Result<Runner<'_>> {
 }
 
 fn layer(network: &Network, options: BuildOptions) -> Result<()> {
-    let ports = network.inputs.iter().zip(&options.ranges).zip(0..);
+    let ports = network.inputs.iter().zip(&options.profiles[0]).zip(0..);
     let inputs: Vec<_> = ports
         .map(|((port, range), seed)| sample_tensor(network[port.tensor].dtype, &range.opt, seed))
         .collect();

@@ -266,6 +266,9 @@ impl<'l, 'p> Importer<'l, 'p> {
 
     fn result(&mut self, scope: ScopeId, node: &'p proto::Node, index: usize) -> Parsed<ValueId> {
         if !self.slots.contains_key(&(scope, &*node.name)) {
+            if scope != MAIN {
+                self.expansion.add_bytes(proto::Message::encoded_len(node))?;
+            }
             let slot = self.add_node(self.scopes[scope].graph, &node.name, &node.op);
             node.operands().for_each(|edge| self.add_input(slot, (scope, edge)));
             for (name, value) in
@@ -274,6 +277,9 @@ impl<'l, 'p> Importer<'l, 'p> {
                 if !tensor::is_redundant(name, value) {
                     let value = tensor::attribute(value)
                         .map_err(|problem| format!("node `{}`: {problem}", node.name))?;
+                    if let Some(Attribute::Tensor(tensor)) = &value {
+                        self.expansion.add_bytes(tensor.bytes().len())?;
+                    }
                     self.node(slot).attributes.extend(value.map(|value| (name.clone(), value)));
                 }
             }

@@ -1,12 +1,15 @@
-//! The shapes that each input may have: the model's declarations, narrowed by the user's options.
+//! Settles each input's ranges from the model and the options.
 
 use std::collections::{BTreeSet, HashMap};
 
 use trtforge_graph::{DeclaredDim, Model, ValueInfo};
 use trtforge_tensor::{Bounds, DType, ShapeText, Tensor};
 
-use crate::{Range, Result, Shape, ShapeOptions, misfit};
+use super::{Input, Length, Profile, quoted};
+use crate::{Named, Range, Result, Shape, ShapeOptions, misfit};
 
+/// TensorRT's limit for a tensor that decides shapes.
+const MOST_VALUES: usize = 64;
 const LONGEST: usize = Bounds::LENGTH.max as usize;
 
 /// What to do with a length that neither the model nor an option gives.
@@ -18,48 +21,6 @@ pub enum Unbounded<'t> {
     Allow,
     /// Take it from these tensors, one for each input.
     From(&'t [Tensor]),
-}
-
-#[derive(Clone, Debug)]
-pub struct Length {
-    pub range: Range<usize>,
-    /// Lengths with one name are equal.
-    pub name: Option<String>,
-}
-
-#[derive(Clone, Debug)]
-pub struct Input {
-    pub name: String,
-    pub dtype: DType,
-    pub lengths: Vec<Length>,
-}
-
-impl Input {
-    pub fn range(&self) -> Range<Shape> {
-        let shape = |pick: fn(&Range<usize>) -> usize| {
-            Shape(self.lengths.iter().map(|length| pick(&length.range)).collect())
-        };
-        Range {
-            min: shape(|range| range.min),
-            opt: shape(|range| range.opt),
-            max: shape(|range| range.max),
-        }
-    }
-
-    pub fn is_dynamic(&self) -> bool {
-        self.lengths.iter().any(|length| length.range.min != length.range.max)
-    }
-}
-
-#[derive(Clone, Debug)]
-pub struct Profile {
-    /// In the model's order.
-    pub inputs: Vec<Input>,
-}
-
-pub(crate) fn quoted<'n>(names: impl IntoIterator<Item = &'n str>) -> String {
-    let names: Vec<String> = names.into_iter().map(|name| format!("`{name}`")).collect();
-    if names.is_empty() { "none".into() } else { names.join(", ") }
 }
 
 /// An input whose lengths are being settled.
@@ -192,7 +153,50 @@ impl<'m> Draft<'m> {
 }
 
 impl Profile {
+    /// Bounds the inputs of a model.
     pub fn resolve(model: &Model, options: &ShapeOptions, unbounded: Unbounded) -> Result<Self> {
+        Self::resolve_several(model, std::slice::from_ref(options), unbounded)
+    }
+
+    /// [`Profile::resolve`] with options for each of several optimization profiles.
+    pub fn resolve_several(
+        model: &Model,
+        options: &[ShapeOptions],
+        unbounded: Unbounded,
+    ) -> Result<Self> {
+        let parts = options
+            .iter()
+            .map(|own| Self::part(model, own, unbounded))
+            .collect::<Result<Vec<_>>>()?;
+        let Some((first, rest)) = parts.split_first() else {
+            misfit!("there are no options for any profile")
+        };
+        let mut whole = first.clone();
+        for (input, other) in rest.iter().flat_map(|part| part.inputs.iter().enumerate()) {
+            let input = &mut whole.inputs[input];
+            if (input.lengths.len(), input.values.len())
+                != (other.lengths.len(), other.values.len())
+            {
+                misfit!(
+                    "the profiles do not agree on the axes of input `{}`, or on whether it has values",
+                    input.name
+                );
+            }
+            input
+                .lengths
+                .iter_mut()
+                .zip(&other.lengths)
+                .for_each(|(own, other)| own.range.widen(other.range));
+            input.values.iter_mut().zip(&other.values).for_each(|(own, other)| own.widen(*other));
+        }
+        whole.parts = if rest.is_empty() { Vec::new() } else { parts };
+        if let Unbounded::From(tensors) = unbounded {
+            whole.check(tensors)?;
+        }
+        Ok(whole)
+    }
+
+    fn part(model: &Model, options: &ShapeOptions, unbounded: Unbounded) -> Result<Self> {
         let infos: Vec<&ValueInfo> = model.graph.inputs.iter().map(|&id| &model[id]).collect();
         let mut named = named_by_dims(&infos, options)?;
         let mut given = HashMap::new();
@@ -254,56 +258,51 @@ impl Profile {
                 name: draft.name.to_owned(),
                 dtype: draft.dtype,
                 lengths: lengths.map(|(dim, range)| Length { range, name: name(dim) }).collect(),
+                values: Vec::new(),
             }
         };
-        let profile = Self { inputs: drafts.into_iter().map(input).collect() };
-        if let Unbounded::From(tensors) = unbounded {
-            profile.check(tensors)?;
-        }
-        Ok(profile)
+        let mut inputs: Vec<Input> = drafts.into_iter().map(input).collect();
+        options.values.iter().try_for_each(|option| bound_values(&mut inputs, option))?;
+        Ok(Self { inputs, parts: Vec::new() })
     }
+}
 
-    /// Checks one tensor for each input, as an engine would.
-    pub fn check(&self, tensors: &[Tensor]) -> Result<()> {
-        if tensors.len() != self.inputs.len() {
-            misfit!("the model has {} inputs, not {}", self.inputs.len(), tensors.len());
-        }
-        let mut named = HashMap::new();
-        for (input, tensor) in self.inputs.iter().zip(tensors) {
-            let (name, shape) = (&input.name, ShapeText(tensor.shape()));
-            if tensor.dtype() != input.dtype {
-                misfit!(
-                    "input `{name}` is {}, and the model takes {}",
-                    tensor.dtype(),
-                    input.dtype
-                );
-            }
-            if tensor.rank() != input.lengths.len() {
-                misfit!(
-                    "input `{name}` has the shape {shape}, and the model takes {} axes",
-                    input.lengths.len()
-                );
-            }
-            for (axis, (length, &actual)) in input.lengths.iter().zip(tensor.shape()).enumerate() {
-                if !(length.range.min..=length.range.max).contains(&actual) {
-                    let Range { min, max, .. } = length.range;
-                    let allowed =
-                        if min == max { min.to_string() } else { format!("from {min} to {max}") };
-                    misfit!(
-                        "input `{name}` has the shape {shape}, and its axis {axis} must be {allowed}"
-                    );
-                }
-                let Some(symbol) = &length.name else { continue };
-                let (earlier, owner) = *named.entry(symbol).or_insert((actual, name));
-                if earlier != actual {
-                    misfit!(
-                        "the model has one length `{symbol}`, which is {earlier} in input `{owner}` and {actual} in input `{name}`"
-                    );
-                }
-            }
-        }
-        Ok(())
+fn bound_values(
+    inputs: &mut [Input],
+    Named { name, value }: &Named<Range<Shape<i64>>>,
+) -> Result<()> {
+    let names = quoted(inputs.iter().map(|input| &*input.name));
+    let Some(input) = inputs.iter_mut().find(|input| input.name == *name) else {
+        misfit!("--values names `{name}`, and the model's inputs are {names}")
+    };
+    let (option, count) = (
+        format!("--values {name}={value}"),
+        input.lengths.first().map_or(1, |length| length.range.opt),
+    );
+    if !matches!(input.dtype, DType::Int32 | DType::Int64)
+        || input.is_dynamic()
+        || input.lengths.len() > 1
+        || count > MOST_VALUES
+    {
+        misfit!(
+            "{option} needs an int32 or int64 scalar, or a vector of a fixed length up to {MOST_VALUES}"
+        );
     }
+    if [&value.min, &value.opt, &value.max].iter().any(|end| end.0.len() != count)
+        || !input.values.is_empty()
+    {
+        misfit!("{option} must be given once, with the {count} elements of the input");
+    }
+    input.values = (0..count).map(|index| value.map(|end| end.0[index])).collect();
+    let limit = LONGEST as i64;
+    if !input
+        .values
+        .iter()
+        .all(|range| [-limit, range.min, range.opt, range.max, limit].is_sorted())
+    {
+        misfit!("{option} needs -{limit} <= MIN <= OPT <= MAX <= {limit}");
+    }
+    Ok(())
 }
 
 fn named_by_dims(infos: &[&ValueInfo], options: &ShapeOptions) -> Result<NamedRanges> {

@@ -1,0 +1,89 @@
+//! Times an engine, and reports as trtexec does.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context as _, Result, anyhow};
+use trtforge_profiler::cost::{Context, Costs};
+use trtforge_profiler::quantile;
+use trtforge_tensorrt::{ContextOptions, Engine, Runner};
+
+use super::Args;
+use super::run::inform;
+use crate::cli::gpu::sample_input;
+
+pub(super) fn time(args: &Args, engine: &Engine) -> Result<()> {
+    let shapes = args.shapes.clone().unwrap_or_default();
+    shapes
+        .check_names(&engine.inputs().iter().map(|port| port.name.as_str()).collect::<Vec<_>>())?;
+    let sample =
+        |(port, seed)| sample_input(port, seed, shapes.get(&port.name).map(|shape| &shape.0[..]));
+    let inputs = engine
+        .inputs()
+        .iter()
+        .zip(0..)
+        .map(|pair: (&trtforge_tensorrt::EnginePort, u64)| sample(pair))
+        .collect::<Result<Vec<_>>>()?;
+    if args.skip_inference {
+        return Ok(());
+    }
+    let mut runner = Runner::new(engine.context(&ContextOptions::default())?);
+    runner.run(&inputs)?;
+    let (context, start) =
+        (Context { stream: Some(runner.context().stream().clone()) }, Instant::now());
+    while start.elapsed().as_secs_f64() * 1e3 < args.warm_up {
+        runner.infer()?;
+    }
+    let (mut latencies, mut computing, start) = (Vec::new(), Vec::new(), Instant::now());
+    while latencies.len() < args.iterations.max(1) || start.elapsed().as_secs_f64() < args.duration
+    {
+        let before = Instant::now();
+        runner.infer()?;
+        latencies.push(before.elapsed());
+        let events =
+            Costs::global().create("gpu", &context).context("the cost `gpu` is built in")??;
+        runner.compute()?;
+        computing.push(events.finish().map_err(|error| anyhow!(error))?);
+    }
+    summary(&latencies, &computing).iter().try_for_each(inform)
+}
+
+fn summary(latencies: &[Duration], computing: &[Duration]) -> [String; 5] {
+    let total = computing.iter().sum::<Duration>().as_secs_f64();
+    [
+        "=== Performance summary ===".into(),
+        format!("Throughput: {:.3} qps", computing.len() as f64 / total),
+        format!("Latency: {}", statistics(latencies)),
+        format!("GPU Compute Time: {}", statistics(computing)),
+        format!("Total GPU Compute Time: {total:.5} s"),
+    ]
+}
+
+fn statistics(times: &[Duration]) -> String {
+    let mut sorted: Vec<f64> = times.iter().map(|time| time.as_secs_f64() * 1e3).collect();
+    sorted.sort_by(f64::total_cmp);
+    let (at, mean) =
+        (|share| quantile(&sorted, share), sorted.iter().sum::<f64>() / sorted.len() as f64);
+    let figures = [
+        ("min", at(0.0)),
+        ("max", at(1.0)),
+        ("mean", mean),
+        ("median", at(0.5)),
+        ("percentile(90%)", at(0.9)),
+        ("percentile(95%)", at(0.95)),
+        ("percentile(99%)", at(0.99)),
+    ];
+    figures.map(|(name, milliseconds)| format!("{name} = {milliseconds:.5} ms")).join(", ")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_lines_are_those_that_scripts_read() {
+        let times = [4, 1, 1].map(Duration::from_millis);
+        let lines = summary(&times, &times);
+        assert_eq!(lines[1], "Throughput: 500.000 qps");
+        assert!(lines[3].starts_with("GPU Compute Time: min = 1.00000 ms, max = 4.00000 ms, mean = 2.00000 ms, median = 1.00000 ms, percentile(90%) = 3.40000 ms,"));
+    }
+}

@@ -1,0 +1,89 @@
+//! `trtforge exec`. Timing an engine is in `tests/cases/gpu`.
+
+use crate::profiles::cut;
+use crate::support::{Folder, Onnx};
+
+const BUILD: &str = "exec --onnx=model.onnx --saveEngine=engine --skipInference";
+
+fn folder() -> Folder {
+    let mut model = Onnx::new("n 8", &["y = MatMul in:0 w"])
+        .constant("w", trtforge::Tensor::new(&[8, 2], vec![0.5f32; 16]));
+    model.graph.input[0].name = "in:0".into();
+    Folder::with(&model)
+}
+
+#[test]
+#[ignore = "needs TensorRT; run `cargo xtask test`"]
+fn it_builds_what_build_does_with_the_same_settings() {
+    let (folder, range) =
+        (folder(), "--minShapes='in:0':1x8 --optShapes=in:0:2x8 --maxShapes=in*:4x8");
+    let same = [
+        (format!("{range} --explicitBatch"), "--shape in:0=1x8:2x8:4x8 --precision tf32"),
+        ("--noTF32 --shapes=in:0:3x8 --buildOnly".into(), "--dim n=3"),
+        ("--noTF32 --optShapes=in:0:3x8 --fp16".into(), "--dim n=3 --precision fp16"),
+        ("--noTF32 --bf16".into(), "--dim n=1 --precision bf16"),
+        ("--noTF32 --memPoolSize=workspace:1G".into(), "--dim n=1 --workspace 1024"),
+        (
+            "--noTF32 --workspace=16 --builderOptimizationLevel=1".into(),
+            "--dim n=1 --workspace 16 --optimization-level 1",
+        ),
+        (
+            "--noTF32 --profile=0 --optShapes=in:0:1x8 --profile=1 --optShapes=in:0:5x8".into(),
+            "--dim n=1/5",
+        ),
+    ];
+    // The cache's key is the network with all the builder's options.
+    for (theirs, ours) in same {
+        assert!(folder.run(&format!("{BUILD} {theirs}")).succeeds().stdout.contains("&&&& PASSED"));
+        let built = folder.run(&format!("build model.onnx -o other {ours}")).succeeds();
+        assert!(
+            built.stdout.contains("from the cache")
+                && folder.read("engine") == folder.read("other"),
+            "{theirs}"
+        );
+    }
+    assert_eq!(folder.path("cache/trtforge").read_dir().unwrap().count(), 7);
+    assert!(folder.run(&format!("{BUILD} --verbose")).succeeds().stderr.contains("DEBUG"));
+}
+
+#[test]
+#[ignore = "needs TensorRT; run `cargo xtask test`"]
+fn numbers_for_an_input_that_decides_shapes_are_its_values() {
+    let folder = Folder::with(&cut());
+    folder
+        .run(&format!(
+            "{BUILD} --noTF32 --minShapes=x:4,size:1 --optShapes=x:6,size:2 --maxShapes=x:8,size:4"
+        ))
+        .succeeds();
+    let built =
+        folder.run("build model.onnx -o other --dim n=4:6:8 --values size=1:2:4").succeeds();
+    assert!(built.stdout.contains("from the cache"));
+}
+
+#[test]
+fn what_cannot_be_honoured_is_an_error() {
+    let folder = folder();
+    for options in [
+        "--int8",
+        "--fp16 --bf16",
+        "--memPoolSize=dlaSRAM:1",
+        "--loadEngine=engine",
+        "--builderOptimizationLevel=6",
+        "--shapes=in",
+    ] {
+        assert_eq!(folder.run(&format!("{BUILD} {options}")).status, Some(2), "{options}");
+    }
+    for (options, cause) in [
+        ("--shapes=other:1x8", "a shape is given for `other`"),
+        ("--minShapes=in:0:1x8", "needs --optShapes"),
+        ("--optShapes=in:0:1x8 --optShapes=in:0:2x8", "once for each --profile"),
+        ("--shapes=in:0:1x9", "axis 1 is fixed at 8"),
+    ] {
+        folder.run(&format!("{BUILD} {options}")).fails_with(cause);
+    }
+    let mut without_gpu = folder.command("exec --onnx=model.onnx");
+    crate::support::Finished::of(without_gpu.env("CUDA_VISIBLE_DEVICES", ""))
+        .fails_with("--skipInference");
+    folder.run("exec --loadEngine=model.onnx").fails_with("not a TensorRT engine");
+    assert!(!folder.path("engine").exists());
+}

@@ -1,0 +1,167 @@
+//! Small models that ask for the impossible get an answer quickly, in little memory.
+
+use trtforge::Tensor;
+use trtforge_formats::onnx::proto::{self, AttributeType};
+use trtforge_formats::onnx::tensor_to_proto;
+
+use crate::support::{BINARY, Finished, Folder, Onnx, int_attribute, node};
+
+#[track_caller]
+fn assert_checked(model: &Onnx, status: i32, words: &str) {
+    let folder = Folder::with(model);
+    let mut command = folder.command_of("sh", "-c");
+    let finished = Finished::of(
+        command.arg("ulimit -v 3000000 && exec timeout 60 \"$0\" check model.onnx").arg(BINARY),
+    );
+    let printed = finished.stdout + &finished.stderr;
+    assert!(
+        finished.status == Some(status) && printed.contains(words),
+        "{:?}: {printed:.2000}",
+        finished.status
+    );
+}
+
+fn subgraph(name: &str, inputs: &str, nodes: Vec<proto::Node>, outputs: &str) -> proto::Attribute {
+    let infos = |names: &str| {
+        names
+            .split_whitespace()
+            .map(|name| proto::ValueInfo { name: name.into(), r#type: None })
+            .collect()
+    };
+    let graph = proto::Graph {
+        node: nodes,
+        input: infos(inputs),
+        output: infos(outputs),
+        ..Default::default()
+    };
+    proto::Attribute {
+        name: name.into(),
+        g: Some(graph.into()),
+        r#type: AttributeType::Graph as i32,
+        ..Default::default()
+    }
+}
+
+fn lines(lines: &[String]) -> Vec<&str> {
+    lines.iter().map(String::as_str).collect()
+}
+
+#[test]
+fn a_huge_constant() {
+    let model = Onnx::new("1", &["c = ConstantOfShape shape", "y = Add x c"])
+        .constant("shape", Tensor::vector(vec![1i64 << 20; 2]));
+    assert_checked(&model, 3, "limit is 4294967296 elements");
+}
+
+#[test]
+fn a_constant_that_doubles() {
+    let mut nodes: Vec<_> =
+        (0..31).map(|step| format!("c{} = Concat c{step} c{step}", step + 1)).collect();
+    nodes.push("y = Add x c31".into());
+    let model = Onnx::new("1", &lines(&nodes)).constant("c0", Tensor::vector(vec![1f32]));
+    assert_checked(
+        &(0..31).fold(model, |model, step| model.attribute(step, int_attribute("axis", 0))),
+        0,
+        "All 32 nodes convert",
+    );
+}
+
+#[test]
+fn products_of_constants() {
+    let mut nodes = vec!["c0 = ConstantOfShape shape".to_owned()];
+    nodes.extend((0..5000).map(|step| format!("c{} = MatMul c{step} c0", step + 1)));
+    nodes.push("y = Add x c5000".into());
+    assert_checked(
+        &Onnx::new("1", &lines(&nodes)).constant("shape", Tensor::vector(vec![256i64; 2])),
+        0,
+        "nodes convert",
+    );
+}
+
+#[test]
+fn huge_sparse_and_many_axes() {
+    let (mut sparse, one) = (Onnx::new("1", &["y = Add x w"]), Tensor::vector(vec![1f32]));
+    let [values, indices] =
+        [tensor_to_proto("w", &one), tensor_to_proto("", &Tensor::vector(vec![0i64]))];
+    sparse.graph.sparse_initializer.push(proto::SparseTensor {
+        values,
+        indices,
+        dims: vec![1 << 30],
+    });
+    assert_checked(&sparse, 1, "expand to more than");
+    assert_checked(
+        &Onnx::new("1", &["y = Add x w"]).constant("w", one.reshaped(&[1; 65])),
+        1,
+        "65 axes",
+    );
+}
+
+#[test]
+fn functions_that_multiply() {
+    let mut model = Onnx::new("1", &["y = f::f0 x"]);
+    let function = |level: usize| {
+        let next = if level < 40 { format!("f::f{}", level + 1) } else { "Relu".into() };
+        let node = vec![node(&format!("m = {next} a")), node(&format!("r = {next} m"))];
+        proto::Function {
+            name: format!("f{level}"),
+            domain: "f".into(),
+            input: vec!["a".into()],
+            output: vec!["r".into()],
+            node,
+            ..Default::default()
+        }
+    };
+    model.functions = (0..=40).map(function).collect();
+    assert_checked(&model, 1, "functions expand to more than");
+}
+
+#[test]
+fn sequences_that_multiply() {
+    let nest = |inner: proto::Node, level: usize| proto::Node {
+        attribute: vec![subgraph(
+            "body",
+            &format!("item{level}"),
+            vec![inner, node(&format!("sum{level} = Add item{level} x"))],
+            &format!("sum{level}"),
+        )],
+        ..node(&format!("mapped{level} = SequenceMap items"))
+    };
+    // Each level reads the one inside it, or that would be dead.
+    let mut inner = node("mapped0 = Identity items");
+    for level in 1..4 {
+        let mut outer = nest(inner, level);
+        outer.attribute[0].g.as_mut().unwrap().node[1] =
+            node(&format!("sum{level} = SequenceAt mapped{} first", level - 1));
+        inner = outer;
+    }
+    let mut model =
+        Onnx::new("4000", &["items = SplitToSequence x", "y = SequenceAt mapped3 first"])
+            .constant("first", Tensor::scalar(0i64));
+    model.graph.node.push(inner);
+    assert_checked(&model, 3, "more layers than trtforge allows");
+}
+
+#[test]
+fn an_endless_loop() {
+    let body = subgraph("body", "i on v", vec![node("w = Relu v")], "on w");
+    let mut model = Onnx::new("1", &["y = Loop count yes x"]).attribute(0, body);
+    model = model.constant("yes", Tensor::from_bools(&[], [true]));
+    assert_checked(
+        &model.clone().constant("count", Tensor::scalar(i64::MAX)),
+        3,
+        "no condition that ends it",
+    );
+    assert_checked(&model.constant("count", Tensor::scalar(2_000_000_000i64)), 0, "nodes convert");
+}
+
+#[test]
+fn a_cycle_and_deep_nesting() {
+    assert_checked(&Onnx::new("1", &["a = Add x y", "y = Relu a"]), 1, "cycle");
+    let nest = |inner, _| proto::Node {
+        attribute: vec![subgraph("then_branch", "", vec![inner], "y")],
+        ..node("y = If x")
+    };
+    let mut model = Onnx::new("1", &[]);
+    model.graph.node.push((0..200).fold(node("y = Relu x"), nest));
+    assert_checked(&model, 1, "recursion limit");
+}
