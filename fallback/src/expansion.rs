@@ -1,7 +1,7 @@
 //! ONNX Runtime knows no TensorFlow operator. Their converters tell their types, and spell them
 //! in ONNX's.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use trtforge_graph::{DeclaredDim, DeclaredType, Model, Node};
 use trtforge_lower::Builder;
@@ -50,9 +50,9 @@ pub fn in_onnx_operators(model: &Model, profile: &Profile, registry: &Registry) 
         expand(model, start(&builder, profile, HashMap::new(), &|_| false), registry, &builder)
             .map_err(|fault| Error::Compile(fault.into()))?;
     nodes.retain(|refusal| !is_segment(refusal.kind));
-    let is_left = |node: &&Node| {
-        node.kind.key().starts_with("tf::") && nodes.iter().all(|own| own.node != node.name)
-    };
+    let refused: HashSet<_> = nodes.iter().map(|own| &own.node).collect();
+    let is_left =
+        |node: &&Node| node.kind.key().starts_with("tf::") && !refused.contains(&node.name);
     let unchecked: Vec<_> =
         expanded.graph.nodes.iter().filter(is_left).map(|node| node.name.clone()).collect();
     if nodes.is_empty() && unchecked.is_empty() {

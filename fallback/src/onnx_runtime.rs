@@ -1,7 +1,9 @@
 //! ONNX Runtime on the CPU, loaded from its wheel.
 
+use std::cell::Cell;
+use std::panic::{self, AssertUnwindSafe};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, Once};
 
 use ort::AsPointer;
 use ort::environment::Environment;
@@ -53,6 +55,26 @@ fn failed(error: impl ToString) -> Error {
     Error::Runtime(error.to_string().trim().replace('\n', " "))
 }
 
+/// `ort` panics if ONNX Runtime infers a negative length, which an invalid model can make it do.
+fn without_panic<T>(work: impl FnOnce() -> T) -> Result<T> {
+    thread_local!(static IS_EXPECTED: Cell<bool> = const { Cell::new(false) });
+    static HOOK: Once = Once::new();
+    HOOK.call_once(|| {
+        let report = panic::take_hook();
+        panic::set_hook(Box::new(move |info| {
+            if !IS_EXPECTED.get() {
+                report(info)
+            }
+        }));
+    });
+    IS_EXPECTED.set(true);
+    let result = panic::catch_unwind(AssertUnwindSafe(work));
+    IS_EXPECTED.set(false);
+    result.map_err(|panic| {
+        failed(panic.downcast_ref::<String>().map_or("it cannot load the model", String::as_str))
+    })
+}
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum Use {
     Speed,
@@ -75,11 +97,8 @@ impl Session {
         let builder =
             ort::session::Session::builder(&Library::load()?.environment).map_err(failed)?;
         let builder = builder.with_optimization_level(level).map_err(failed)?;
-        let session = builder
-            .with_prepacking(is_fast)
-            .map_err(failed)?
-            .commit_from_file(path)
-            .map_err(failed)?;
+        let mut builder = builder.with_prepacking(is_fast).map_err(failed)?;
+        let session = without_panic(|| builder.commit_from_file(path))?.map_err(failed)?;
         Ok(Self { session, _folder: None })
     }
 

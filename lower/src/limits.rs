@@ -55,7 +55,7 @@ impl Builder {
     /// Counts layers or nodes towards the limit.
     pub fn count_steps(&self, count: usize) -> Result<()> {
         if !spend(&self.allowance.steps, count) {
-self.allowance.steps.set(0);
+            self.allowance.steps.set(0);
             decline!("the model expands to more layers than trtforge allows for one of its size");
         }
         Ok(())

@@ -47,7 +47,7 @@ fn all_trials(root: &Path) -> Vec<Trial> {
     let groups = [
         for_each_case(root, "onnx", "", operator_test),
         for_each_case(root, "random", "", random_case),
-        tensorflow::trials(),
+        for_each_case(root, "tensorflow", "", tensorflow::test),
         mutations::trials(root),
         #[cfg(feature = "tensorrt")]
         layers::trials(),
@@ -81,11 +81,10 @@ fn for_each_case(
     test: fn(&str, Case) -> Result<()>,
 ) -> Vec<Trial> {
     let tolerance = if set == "onnx" { ONNX_TOLERANCE } else { RANDOM_TOLERANCE };
+    let read = if set == "tensorflow" { tensorflow::read } else { Case::read };
     let of_case = |name: String| {
         let folder = root.join(set).join(&name);
-        trial(format!("{prefix}{set}::{name}"), move || {
-            test(&name, Case::read(&folder, tolerance)?)
-        })
+        trial(format!("{prefix}{set}::{name}"), move || test(&name, read(&folder, tolerance)?))
     };
     case_names(root, set).into_iter().map(of_case).collect()
 }

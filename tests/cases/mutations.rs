@@ -19,9 +19,10 @@ const NUMBERS: [i64; 14] =
 
 /// `TRTFORGE_MUTATE` names another folder of cases, and `TRTFORGE_MUTATIONS` a range of seeds.
 pub fn trials(root: &Path) -> Vec<Trial> {
-    let own = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/tensorflow");
     let folders = std::env::var_os("TRTFORGE_MUTATE")
-        .map_or(vec![root.join("onnx"), root.join("random"), own], |folder| vec![folder.into()]);
+        .map_or(["onnx", "random", "tensorflow"].map(|set| root.join(set)).into(), |folder| {
+            vec![folder.into()]
+        });
     let seeds = std::env::var("TRTFORGE_MUTATIONS").unwrap_or("0..1500".into());
     let (first, end) = seeds.split_once("..").expect("the seeds are FIRST..END");
     let (seeds, sets) = (
@@ -31,11 +32,21 @@ pub fn trials(root: &Path) -> Vec<Trial> {
     let part = |number: u64| {
         let (seeds, sets) = (seeds.clone(), sets.clone());
         trial(format!("mutations::{number}"), move || {
-            let faults: Vec<_> = seeds
-                .filter(|seed| seed % TRIALS == number)
-                .filter_map(|seed| Some(format!("seed {seed}: {:#}", check(&sets, seed).err()?)))
-                .collect();
+            let (mut faults, mut converted, mut count) = (Vec::new(), 0, 0);
+            for seed in seeds.filter(|seed| seed % TRIALS == number) {
+                match check(&sets, seed) {
+                    Ok(converts) => {
+                        (converted, count) = (converted + usize::from(converts), count + 1)
+                    }
+                    Err(fault) => faults.push(format!("seed {seed}: {fault:#}")),
+                }
+            }
             ensure!(faults.is_empty(), "{}", faults.join("\n"));
+            // If all failed in the reader or none did, the mutations would test little.
+            ensure!(
+                count < 50 || (1..count).contains(&converted),
+                "{converted} of {count} still convert"
+            );
             Ok(())
         })
     };
@@ -54,7 +65,8 @@ fn models(folder: &Path) -> Vec<PathBuf> {
     entries.into_iter().flat_map(found).collect()
 }
 
-fn check(sets: &[Vec<PathBuf>], seed: u64) -> Result<()> {
+/// Whether the corrupted model still converts.
+fn check(sets: &[Vec<PathBuf>], seed: u64) -> Result<bool> {
     let (rng, folder) = (&mut Rng::with_seed(seed), tempfile::tempdir()?);
     let set = &sets[rng.usize(..sets.len())];
     let source = &set[rng.usize(..set.len())];
@@ -89,7 +101,7 @@ fn check(sets: &[Vec<PathBuf>], seed: u64) -> Result<()> {
         folder.keep().display(),
         stderr.replace('\n', " ")
     );
-    Ok(())
+    Ok(output.status.success())
 }
 
 /// A protobuf message as a flat list, in which a length-delimited field may open into its own.

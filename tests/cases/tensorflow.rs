@@ -4,26 +4,16 @@ use std::collections::HashSet;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use libtest_mimic::Trial;
 use trtforge::{Compiled, Model, Tensor, Unbounded};
 use trtforge_fallback::onnx_runtime::{Session, Use};
 use trtforge_fallback::{Executor, Plan, Request, in_onnx_operators};
 use trtforge_formats::read_npz;
 use trtforge_layers::LayerKind;
 
-use crate::case::{Case, DataSet};
-use crate::{RANDOM_TOLERANCE, build, case_names, random_case, trial};
+use crate::case::{Case, DataSet, Tolerance};
+use crate::{build, random_case};
 
-pub fn trials() -> Vec<Trial> {
-    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/tensorflow");
-    let of_case = |name: String| {
-        let folder = root.join("cases").join(&name);
-        trial(format!("tensorflow::{name}"), move || test(&name, read(&folder)?))
-    };
-    case_names(&root, "cases").into_iter().map(of_case).collect()
-}
-
-fn read(folder: &Path) -> Result<Case> {
+pub fn read(folder: &Path, tolerance: Tolerance) -> Result<Case> {
     let path =
         ["model.pb", "model"].map(|name| folder.join(name)).into_iter().find(|path| path.exists());
     let model = trtforge::read_model(&path.context("there is no model")?)?;
@@ -43,10 +33,10 @@ fn read(folder: &Path) -> Result<Case> {
         })
     };
     let data_sets = (0..2).map(data_set).collect::<Result<_>>()?;
-    Ok(Case { model, data_sets, tolerance: RANDOM_TOLERANCE })
+    Ok(Case { model, data_sets, tolerance })
 }
 
-fn test(name: &str, case: Case) -> Result<()> {
+pub fn test(name: &str, case: Case) -> Result<()> {
     let expanded = in_onnx_operators(&case.model, &case.profile()?, trtforge::converters()?);
     if name == "newer_than_fallback" {
         ensure!(

@@ -37,6 +37,9 @@ def main():
             shutil.rmtree(options.folder / name, ignore_errors=True)
             write(options.folder / name)
             stamp.write_text(digest)
+    # These are committed, since writing them takes TensorFlow.
+    shutil.rmtree(options.folder / "tensorflow", ignore_errors=True)
+    shutil.copytree(Path(__file__).parent / "../tensorflow/cases", options.folder / "tensorflow")
 
 
 main()

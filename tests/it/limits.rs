@@ -15,7 +15,7 @@ fn assert_checked(model: &Onnx, status: i32, words: &str) {
     );
     let printed = finished.stdout + &finished.stderr;
     assert!(
-        finished.status == Some(status) && printed.contains(words),
+        finished.status == Some(status) && printed.contains(words) && !printed.contains("panicked"),
         "{:?}: {printed:.2000}",
         finished.status
     );
@@ -164,4 +164,11 @@ fn a_cycle_and_deep_nesting() {
     let mut model = Onnx::new("1", &[]);
     model.graph.node.push((0..200).fold(node("y = Relu x"), nest));
     assert_checked(&model, 1, "recursion limit");
+}
+
+#[test]
+fn a_negative_length_that_onnx_runtime_infers() {
+    let mut model = Onnx::new("1 1 9223372036854775807", &["y = Resize x scales"]);
+    model = Onnx { opset: 10, ..model.constant("scales", Tensor::vector(vec![1f32, 1.0, 2.0])) };
+    assert_checked(&model, 3, "limit is 4294967296 elements");
 }

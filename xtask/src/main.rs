@@ -3,6 +3,7 @@
 mod bindings;
 mod demo;
 mod gpu_check;
+mod install_check;
 mod python;
 
 use std::env;
@@ -28,6 +29,8 @@ enum Task {
     Lint,
     /// Pack the GPU checks for a machine that has no Rust, Python or network
     GpuCheck,
+    /// Install the last commit from git and from packages, and build MiniLM with each
+    InstallCheck,
     /// Regenerate trt-sys/src/bindings.rs from the shim's header (needs libclang)
     Bindings,
 }
@@ -38,6 +41,7 @@ fn main() -> Result<()> {
         Task::Test { filter } => test(filter),
         Task::Lint => lint(),
         Task::GpuCheck => gpu_check::pack(),
+        Task::InstallCheck => install_check::check(),
         Task::Bindings => bindings::generate(),
     }
 }

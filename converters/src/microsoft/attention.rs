@@ -192,7 +192,7 @@ fn group_query_attention(op: &Op, b: &Builder) -> Result<[Value; 3]> {
         first_position: Some(past_lengths),
         // The window counts the query's own position.
         reach: [
-            usize::try_from(op.attribute_or("local_window_size", -1i64)? - 1).ok(),
+            usize::try_from(op.attribute_or("local_window_size", -1i64)?.saturating_sub(1)).ok(),
             op.attribute_or("causal", true)?.then_some(0),
         ],
         sink: op.optional_input(11).or(is_smooth.then(|| Value::number(DType::Float32, 0.0))),

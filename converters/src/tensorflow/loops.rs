@@ -53,6 +53,7 @@ fn without(graph: &Graph, inputs: &[ValueId]) -> (Graph, HashSet<ValueId>) {
 impl While<'_> {
     /// A number that is the same in every pass, and known from shapes.
     fn invariant(&self, graph: &Graph, id: ValueId) -> Option<Dim> {
+        self.s.b.count_steps(graph.nodes.len() / 16).ok()?;
         let (rest, varying) = without(graph, &graph.inputs);
         let is_captured = producer(graph, id).is_none();
         let nodes = if is_captured { Vec::new() } else { rest.nodes };

@@ -68,3 +68,49 @@ pub(super) fn read(file: &Bytes) -> Option<BTreeMap<Vec<u8>, Bytes>> {
     }
     Some(entries)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// With its trailer. `entries` are already encoded.
+    fn block(entries: &[u8], mutate: &mut impl FnMut(&mut Vec<u8>)) -> Vec<u8> {
+        let mut block = [entries, &[0, 0, 0, 0, 1, 0, 0, 0]].concat();
+        mutate(&mut block);
+        block.push(0);
+        [&block[..], &checksum(&block).to_le_bytes()].concat()
+    }
+
+    fn table(mut mutate: impl FnMut(&mut Vec<u8>)) -> Bytes {
+        let data = block(b"\0\x02\x01ab1\x01\x01\x01c2", &mut mutate);
+        let index = block(&[0, 1, 2, b'z', 0, data.len() as u8 - 5], &mut mutate);
+        let mut footer = vec![0, 0, data.len() as u8, index.len() as u8 - 5];
+        mutate(&mut footer);
+        footer.resize(FOOTER_BYTES - MAGIC.len(), 0);
+        [data, index, footer, MAGIC.into()].concat().into()
+    }
+
+    #[test]
+    fn keys_share_their_prefixes() {
+        let expected = [(b"ab".to_vec(), "1".into()), (b"ac".to_vec(), "2".into())];
+        assert_eq!(read(&table(|_| {})), Some(expected.into()));
+    }
+
+    #[test]
+    fn damage_behind_right_checksums_is_no_panic() {
+        let is_read = |seed: &u64| {
+            let mut rng = fastrand::Rng::with_seed(*seed);
+            let mutate = |bytes: &mut Vec<u8>| {
+                let at = rng.usize(..bytes.len());
+                match rng.u8(..6) {
+                    0 => bytes[at] = rng.u8(..),
+                    1 => bytes.truncate(at),
+                    2 => drop(bytes.splice(at..at, [0xff; 9].into_iter().chain([1]))),
+                    _ => {}
+                }
+            };
+            read(&table(mutate)).is_some()
+        };
+        assert!((1..50_000).contains(&(0..50_000).filter(is_read).count()));
+    }
+}

@@ -156,11 +156,8 @@ impl Engine {
             }
         };
         // SAFETY: the engine is live.
-        let profiles = if port.is_input {
-            unsafe { call!(api, profile_count(self.raw.as_ptr())) }.max(1)
-        } else {
-            0
-        };
+        let count = unsafe { call!(api, profile_count(self.raw.as_ptr())) };
+        let profiles = if port.is_input { count.max(1) } else { 0 };
         Ok(EnginePort {
             ranges: (0..profiles).map(range).collect(),
             c_name,

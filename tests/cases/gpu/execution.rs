@@ -7,10 +7,10 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 use libtest_mimic::Trial;
-use trtforge::Tensor;
+use trtforge::convert::{Builder, DType, Dim, Span, Tensor};
 use trtforge::cuda::DeviceBuffer;
 use trtforge::cuda::cudarc::driver::result::{memcpy_dtoh_async, memcpy_htod_async};
-use trtforge::tensorrt::{BuildOptions, ContextOptions, Runner};
+use trtforge::tensorrt::{BuildOptions, ContextOptions, Runner, ShapeRange};
 use trtforge_formats::onnx::read_tensor;
 
 use super::GPU_TOLERANCE;
@@ -21,13 +21,14 @@ use crate::{session, trial};
 type Check = fn(&Case, &[u8]) -> Result<()>;
 
 pub fn trials(root: &Path) -> Vec<Trial> {
-    let checks: [(&str, Check); 7] = [
+    let checks: [(&str, Check); 8] = [
         ("threads_and_graphs", threads_and_graphs),
         ("own_buffers_and_stream", own_buffers_and_stream),
         ("buffers_are_reused", buffers_are_reused),
         ("runtime_cache", runtime_cache),
         ("layer_times", layer_times),
         ("errors", errors),
+        ("profiles_and_values", profiles_and_values),
         ("command_line", command_line),
     ];
     let of_check = |(name, check): (&str, Check)| {
@@ -142,26 +143,62 @@ fn errors(case: &Case, plan: &[u8]) -> Result<()> {
     case.check(|inputs| Ok(runner.run(inputs)?))
 }
 
+/// On a network of its own, which gives the first `size` elements of `x`.
+fn profiles_and_values(_: &Case, _: &[u8]) -> Result<()> {
+    let (b, symbol) =
+        (Builder::default(), |max| Dim::symbol(None, trtforge_tensor::Bounds::new(1, max)));
+    let (x, size) = (b.input("x", DType::Float32, vec![symbol(8)])?, symbol(6));
+    b.with_elements(&b.input("size", DType::Int64, vec![1.into()])?, vec![size.clone()]);
+    b.output("y", &b.slice(&x, 0, Span::new(0, size.min(&x.shape()[0])))?)?;
+    let range = |input: &str, min, max, values| ShapeRange {
+        input: input.into(),
+        min: vec![min],
+        opt: vec![max],
+        max: vec![max],
+        values,
+    };
+    let profile = |min, max, [least, most]: [i64; 2]| {
+        vec![
+            range("x", min, max, None),
+            range("size", 1, 1, Some([vec![least], vec![most], vec![most]])),
+        ]
+    };
+    let profiles = vec![profile(2, 3, [1, 2]), profile(6, 8, [4, 6])];
+    let engine = super::engine(&b.finish(), BuildOptions { profiles, ..BuildOptions::default() })?;
+    let (mut runner, counting) = (runner(&engine)?, |count: i64| {
+        Tensor::vector((0..count).map(|number| number as f32).collect())
+    });
+    for (length, size) in [(3, 1), (3, 2), (7, 5), (2, 2)] {
+        ensure!(runner.run(&[counting(length), Tensor::vector(vec![size])])? == [counting(size)]);
+    }
+    ensure!(
+        runner.run(&[counting(7), Tensor::vector(vec![1i64])]).is_err(),
+        "two profiles were mixed"
+    );
+    Ok(())
+}
+
 fn command_line(case: &Case, plan: &[u8]) -> Result<()> {
     let (folder, model) = (tempfile::tempdir()?, case.model.files[0].canonicalize()?);
     std::fs::write(folder.path().join("engine"), plan)?;
     std::os::unix::fs::symlink(model.with_file_name(""), folder.path().join("case"))?;
-    let trtforge = |arguments: &str| {
-        let binary =
-            std::env::var("TRTFORGE_BINARY").unwrap_or(env!("CARGO_BIN_EXE_trtforge").into());
-        let target = std::env::var("TRTFORGE_TARGET").unwrap_or("current".into());
-        let output = Command::new(binary)
-            .args(arguments.split(' '))
-            .args(["--target", &target])
-            .current_dir(&folder)
-            .output()?;
+    let binary = std::env::var("TRTFORGE_BINARY").unwrap_or(env!("CARGO_BIN_EXE_trtforge").into());
+    let run = |arguments: &str| {
+        let output =
+            Command::new(&binary).args(arguments.split(' ')).current_dir(&folder).output()?;
         ensure!(
             output.status.success(),
             "{arguments}: {}",
             String::from_utf8_lossy(&output.stderr)
         );
-        Ok(())
+        Ok(String::from_utf8(output.stdout)?)
     };
+    let summary = run("exec --loadEngine=engine --duration=0.1")?;
+    ensure!(
+        summary.contains("[I] Throughput: ") && summary.contains("[I] GPU Compute Time: min = ")
+    );
+    let target = std::env::var("TRTFORGE_TARGET").unwrap_or("current".into());
+    let trtforge = |arguments: &str| run(&format!("{arguments} --target {target}"));
     for source in ["case/model.onnx", "engine"] {
         trtforge(&format!(
             "run {source} --device gpu --inputs case/test_data_set_0 --outputs out --runtime-cache cache"

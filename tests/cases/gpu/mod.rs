@@ -21,7 +21,7 @@ use crate::{REFUSALS, for_each_case, sampler, session, trial};
 const GPU_TOLERANCE: crate::case::Tolerance =
     crate::case::Tolerance { float32: 1e-3, least_size: 0.1 };
 
-const GROUPS: [&str; 6] = ["cupti", "execution", "layers", "onnx", "random", "race"];
+const GROUPS: [&str; 7] = ["cupti", "execution", "layers", "onnx", "random", "tensorflow", "race"];
 
 fn gpu() -> Result<Arc<CudaContext>> {
     Ok(Driver::load()?.open(0)?)
@@ -48,12 +48,16 @@ pub fn trials(root: &Path) -> Vec<Trial> {
     operator_tests.retain(|test| {
         !REFUSALS.lines().any(|name| test.name().strip_prefix("gpu::onnx::") == Some(name))
     });
+    let mut tensorflow =
+        for_each_case(root, "tensorflow", "gpu::", |_, case| matches_the_evaluator(&case));
+    tensorflow.retain(|test| !test.name().contains("::fallback_"));
     let groups = [
         vec![trial("gpu::cupti".into(), cupti::sees_a_known_kernel_and_copy)],
         execution::trials(root),
         layers.collect(),
         operator_tests,
         for_each_case(root, "random", "gpu::", |_, case| matches_the_evaluator(&case)),
+        tensorflow,
         for_each_case(root, "race", "gpu::", race::is_no_slower_than_the_parser),
     ];
     groups.into_iter().flatten().collect()

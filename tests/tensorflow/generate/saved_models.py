@@ -10,7 +10,9 @@ IMAGE, TOKENS = Input("n h w 3"), Input("n t", "int32", 0, 9)
 
 def export(library, build, path, specs):
     library.utils.set_random_seed(0)
-    inputs = [library.Input(spec.shape[1:], dtype=spec.dtype.name, name=spec.name) for spec in specs]
+    inputs = [
+        library.Input(spec.shape[1:], dtype=spec.dtype.name, name=spec.name) for spec in specs
+    ]
     model = library.Model(inputs, build(library.layers, *inputs))
     # As they start, biases and statistics would hide a mistake.
     for variable in model.weights:
