@@ -12,8 +12,10 @@ fn by_depth(operator: &'static str) -> Converter {
     })
 }
 
+type Amounts = Vec<(Dim, Dim)>;
+
 /// The block's lengths, and the padding or cropping of its axes.
-fn block(op: &Op, s: &Standard, x: &Value) -> Result<(Vec<Dim>, Vec<(Dim, Dim)>)> {
+fn block(op: &Op, s: &Standard, x: &Value) -> Result<(Vec<Dim>, Amounts)> {
     let (sizes, amounts) = (constant_integers(op, 1, "block_shape")?, s.pairs(&op.input(2)?)?);
     require!(
         sizes.len() == amounts.len()
