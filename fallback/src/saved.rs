@@ -75,7 +75,11 @@ impl Plan {
             beside.push(exported.move_weights_out(|parts| name_for(model_name, parts, "data")));
         }
         if exported.size() > largest_file {
-            return Err(Error::Unfit("the weights inside the subgraphs that stay on ONNX Runtime exceed the size of an ONNX file".into()));
+            return Err(Error::Unfit(
+                "the weights inside the subgraphs that stay on \
+                ONNX Runtime exceed the size of an ONNX file"
+                    .into(),
+            ));
         }
         Ok(SavedFiles { model: exported.bytes(), beside })
     }

@@ -8,7 +8,8 @@ use crate::{Parsed, ReadError, in_file, mapped, onnx, tensorflow};
 
 const SAVED_MODEL: &str = "saved_model.pb";
 const EXPORT_KERAS: &str = "load it with Keras, call `model.export(FOLDER)`, and give that folder";
-const CHECKPOINT: &str = "this is a TensorFlow checkpoint, not a model; restore it in TensorFlow, export a SavedModel, and give that folder";
+const CHECKPOINT: &str = "this is a TensorFlow checkpoint, not a model; \
+    restore it in TensorFlow, export a SavedModel, and give that folder";
 const TEXT: &str =
     "this is a text protobuf, and only the binary form is read; write it with `as_text=False`";
 

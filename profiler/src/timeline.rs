@@ -79,18 +79,24 @@ impl Timeline {
             let (next_group, next_row) = (groups.len() + 1, rows.len() + 1);
             let pid = *groups.entry(&event.track.group).or_insert(next_group);
             let tid = *rows.entry(&event.track).or_insert(next_row);
+            let title = |kind: &str, name: &str| json!({ "ph": "M", "name": kind, "pid": pid, "args": { "name": name } });
             if pid == next_group {
-                records.push(json!({ "ph": "M", "name": "process_name", "pid": pid, "args": { "name": event.track.group } }));
+                records.push(title("process_name", &event.track.group));
             }
             if tid == next_row {
-                records.push(json!({ "ph": "M", "name": "thread_name", "pid": pid, "tid": tid, "args": { "name": event.track.row } }));
+                let mut record = title("thread_name", &event.track.row);
+                record["tid"] = tid.into();
+                records.push(record);
             }
             let (ts, dur, mut details) =
                 (microseconds(event.start), microseconds(event.duration), event.details.clone());
             details.extend(
                 self.nodes.get(&event.name).map(|nodes| ("nodes".to_owned(), json!(nodes))),
             );
-            let mut record = json!({ "ph": "X", "name": event.name, "cat": event.track.group, "pid": pid, "tid": tid, "ts": ts, "dur": dur, "args": details });
+            let mut record = json!({
+                "ph": "X", "name": event.name, "cat": event.track.group, "args": details,
+                "pid": pid, "tid": tid, "ts": ts, "dur": dur,
+            });
             // In this form of flow, one launch of a graph can lead to many kernels.
             if let Some(flow @ (Flow::From(id) | Flow::To(id))) = event.flow {
                 record["bind_id"] = format!("{id:#x}").into();

@@ -15,7 +15,8 @@ use crate::{Compiled, Model, Options, Profile, Selection, Unbounded};
 #[derive(clap::Args, Default)]
 #[group(skip)]
 pub struct Args {
-    /// An ONNX file, a frozen TensorFlow graph, a SavedModel's folder or, for `run` and `bench` on a GPU, an engine or a model with engines
+    /// An ONNX file, a frozen TensorFlow graph or a SavedModel's folder. On a GPU, `run` and
+    /// `bench` also take an engine or a model with engines
     #[arg(value_name = "MODEL")]
     pub path: PathBuf,
     #[command(flatten)]

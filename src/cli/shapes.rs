@@ -13,7 +13,8 @@ pub struct Args {
     /// An input's shape (1x3x224x224) or its range (1x8:4x64:16x512); repeat for each input
     #[arg(long = "shape", value_name = "NAME=SHAPE|NAME=MIN:OPT:MAX")]
     pub shapes: Vec<Named<ByProfile<Range<Shape>>>>,
-    /// A named length (8) or its range (1:8:32), in every input that has it. Ranges joined by `/` make several optimization profiles
+    /// A named length (8) or its range (1:8:32), in every input that has it.
+    /// Ranges joined by `/` make several optimization profiles
     #[arg(long = "dim", value_name = "SYMBOL=N|SYMBOL=MIN:OPT:MAX")]
     dims: Vec<Named<ByProfile<Range<usize>>>>,
     /// The elements (224x224) of an integer input that decides shapes, or their range

@@ -24,7 +24,8 @@ pub struct Args {
     /// Where the converted model runs
     #[arg(long, value_enum, default_value = "cpu")]
     device: Device,
-    /// A folder with NAME.npy or input_N.pb for each input and, for a TensorFlow model, output_N.pb for each output [default: generated at the MIN and MAX shapes]
+    /// A folder with NAME.npy or input_N.pb for each input and, for a TensorFlow model,
+    /// output_N.pb for each output [default: generated at the MIN and MAX shapes]
     #[arg(long, value_name = "DIR")]
     inputs: Option<PathBuf>,
     /// For the generated inputs

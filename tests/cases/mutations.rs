@@ -195,7 +195,10 @@ fn mutate(bytes: &[u8], rng: &mut Rng) -> Vec<u8> {
         }
         // Another name or operator of the same field rewires the graph.
         (_, [Piece::Open, Piece::Bytes(_), Piece::Close]) => {
-            let same_field = |window: &[Piece<'_>]| matches!((window, &pieces[at]), ([Piece::Key(key), Piece::Open, Piece::Bytes(_)], Piece::Key(own)) if key == own);
+            let same_field = |window: &[Piece<'_>]| match (window, &pieces[at]) {
+                ([Piece::Key(key), Piece::Open, Piece::Bytes(_)], Piece::Key(own)) => key == own,
+                _ => false,
+            };
             let others: Vec<_> = (0..pieces.len() - 2)
                 .filter(|&other| same_field(&pieces[other..other + 3]))
                 .collect();

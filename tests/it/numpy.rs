@@ -50,7 +50,9 @@ fn arrays_come_back_as_they_went_in() {
     ["in", "packed"].into_iter().for_each(|name| std::fs::create_dir(folder.path(name)).unwrap());
     python(
         &folder,
-        "np.savez('plain.npz', **arrays); np.savez_compressed('packed/inputs.npz', **arrays)\nfor name in arrays: np.save('in/' + name.replace('/', '_'), arrays[name])",
+        "np.savez('plain.npz', **arrays)\n\
+         np.savez_compressed('packed/inputs.npz', **arrays)\n\
+         for name in arrays: np.save('in/' + name.replace('/', '_'), arrays[name])",
     );
     for (inputs, outputs) in [("in", "1.npz"), ("plain.npz", "2.npz"), ("packed", "out --npy")] {
         folder
@@ -59,7 +61,8 @@ fn arrays_come_back_as_they_went_in() {
     }
     python(
         &folder,
-        "same(np.load('1.npz').get); same(np.load('2.npz').get); same(lambda name: np.load('out/' + name.replace('/', '_') + '.npy'))",
+        "same(np.load('1.npz').get); same(np.load('2.npz').get)\n\
+         same(lambda name: np.load('out/' + name.replace('/', '_') + '.npy'))",
     );
     folder
         .run("run model.onnx --device cpu --inputs plain.npz --outputs plain.npz")

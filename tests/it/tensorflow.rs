@@ -76,7 +76,9 @@ fn a_signature_names_the_ports() {
     let folder = folder_of("signatures");
     assert_eq!(ports(&folder, ""), [vec!["x"], vec!["x.output", "y"]]);
     assert_eq!(ports(&folder, "--signature negated"), [["x"], ["z"]]);
-    folder.run("check model --signature other").fails_with("no signature `other`; --signature takes `negated`, `serving_default`, `stateful`, `unknown`");
+    folder.run("check model --signature other").fails_with(
+        "no signature `other`; --signature takes `negated`, `serving_default`, `stateful`",
+    );
     folder.run("check model --signature stateful").fails_with("an engine keeps no state");
     folder.run("check model --output-node y").fails_with("for a frozen graph");
     folder.run("check model/saved_model.pb").succeeds();
@@ -268,5 +270,7 @@ fn a_split_model_is_saved_as_onnx() {
     );
     let folder = folder_of("signatures");
     folder.run("bench model --shape x=2x3 --rounds 1").succeeds();
-    folder.run("build model --shape x=2x3 -o model/variables/variables.index").fails_with("model");
+    folder
+        .run("build model --signature negated --shape x=2x3 -o model/variables/variables.index")
+        .fails_with("being read");
 }

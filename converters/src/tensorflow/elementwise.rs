@@ -36,7 +36,8 @@ fn relu6(op: &Op, s: &Standard) -> Result<Value> {
 }
 
 pub fn unary_table() -> Vec<Converter> {
-    let alike = "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Elu Erf Exp Floor Gelu IsInf Log Neg Relu Selu Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Tan Tanh";
+    let alike = "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Elu Erf Exp Floor Gelu \
+        IsInf Log Neg Relu Selu Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Tan Tanh";
     let others = [
         newer("Expm1"),
         newer("Log1p"),

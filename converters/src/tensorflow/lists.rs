@@ -98,8 +98,11 @@ fn array(op: &Op, s: &Standard) -> Result<[Value; 2]> {
         item_shape,
         grows: op.attribute_or("dynamic_size", false)?,
     };
-    // The handle only names the array.
-    Ok([Value::from_dim(0), blank.value(type_attribute(op, "dtype", DType::Float32)?)])
+    // The handle goes with every write, so it tells whether the array grows.
+    Ok([
+        Value::from_dim(i64::from(blank.grows)),
+        blank.value(type_attribute(op, "dtype", DType::Float32)?),
+    ])
 }
 
 /// Writes the rows of `items` at the places that the vector `indices` names.
@@ -108,7 +111,8 @@ fn write(op: &Op, s: &Standard, list: &Value, indices: &Value, items: &Value) ->
     op.inputs_from(0)?;
     require!(items.rank() > 0, "{items} holds no items");
     let grows = op.attribute_or("resize_if_index_out_of_bounds", false)?
-        || Blank::of(list).is_some_and(|blank| blank.grows);
+        || Blank::of(list).is_some_and(|blank| blank.grows)
+        || (op.kind().key().starts_with("tf::TensorArray") && !op.input(0)?.is_all(0.0));
     let mut list = filled(s, list, Some(&items.shape()[1..]))?;
     if list.rank() != items.rank()
         || list.shape().iter().zip(items.shape()).skip(1).any(|(a, b)| a.differs_from(b))

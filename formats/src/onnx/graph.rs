@@ -5,6 +5,7 @@ use trtforge_graph::{
     Attribute, DeclaredDim, DeclaredType, Format, Graph, Header, Model, Node, OpKind, ValueId,
 };
 
+use super::copies::{name_count, size_of_copy};
 use super::proto::{self, AttributeType, Message};
 use super::{LATEST_OPSET, dtype_from_code, tensor};
 use crate::Parsed;
@@ -311,41 +312,6 @@ impl<'p> Importer<'p> {
             }
             AttributeType::Undefined => Attribute::Other,
         })
-    }
-}
-
-fn name_count(nodes: &[proto::Node]) -> usize {
-    let inner = |graph: &proto::Graph| {
-        graph.input.len()
-            + graph.initializer.len()
-            + graph.sparse_initializer.len()
-            + name_count(&graph.node)
-    };
-    let of_node = |node: &proto::Node| {
-        node.attribute.iter().filter_map(|own| own.g.as_deref()).map(inner).sum::<usize>()
-            + node.output.len()
-    };
-    nodes.len() + nodes.iter().map(of_node).sum::<usize>()
-}
-
-/// In nodes and in bytes.
-fn size_of_copy(attribute: &Attribute) -> (usize, usize) {
-    match attribute {
-        Attribute::Ints(numbers) => (0, size_of_val(&numbers[..])),
-        Attribute::Floats(numbers) => (0, size_of_val(&numbers[..])),
-        Attribute::String(text) => (0, text.len()),
-        Attribute::Strings(texts) => {
-            (0, texts.iter().map(|text| text.len() + size_of::<String>()).sum())
-        }
-        Attribute::Graph(graph) => {
-            let of_node = |node: &Node| {
-                node.name.len()
-                    + 8 * (node.inputs.len() + node.outputs.len())
-                    + node.attributes.iter().map(|(_, own)| size_of_copy(own).1).sum::<usize>()
-            };
-            (graph.node_count(), graph.nodes.iter().map(of_node).sum())
-        }
-        _ => (0, 0),
     }
 }
 

@@ -1,5 +1,6 @@
 //! ONNX models and `TensorProto` files.
 
+mod copies;
 mod export;
 mod external;
 mod graph;

@@ -28,10 +28,6 @@ impl Checkpoint {
         Self { files, index: None }
     }
 
-    pub fn into_files(self) -> FilesBeside {
-        self.files
-    }
-
     fn file(&mut self, name: &str) -> Parsed<Bytes> {
         let file = self.files.file(Path::new(name)).cloned();
         file.map_err(|problem| {

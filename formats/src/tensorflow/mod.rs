@@ -27,7 +27,8 @@ use ports::Ports;
 const DOMAIN: &str = "tf::";
 /// An abbreviated tensor that is no larger is written out.
 const SMALL_BYTES: usize = 256 << 10;
-const PARTITIONED: &str = "it is stored in slices, which trtforge does not join; export the model without a partitioner or a sharding policy";
+const PARTITIONED: &str = "it is stored in slices, which trtforge does not join; \
+    export the model without a partitioner or a sharding policy";
 
 /// As TensorFlow names a tensor, but without `:0`.
 fn port_name(node: &proto::Node, index: usize) -> String {
@@ -48,7 +49,7 @@ pub(crate) fn read_frozen(path: &Path, file: Bytes, selection: &Selection) -> Pa
     } else {
         selection.outputs.clone()
     };
-    let mut model = import(&library, &Ports::of_frozen(&library, selection, &outputs)?, None)?.0;
+    let mut model = import(&library, &Ports::of_frozen(&library, selection, &outputs)?, None)?;
     if !selection.inputs.is_empty() || !selection.outputs.is_empty() {
         let read: rustc_hash::FxHashSet<_> =
             model.graph.nodes.iter().flat_map(trtforge_graph::Node::reads).collect();
@@ -72,20 +73,21 @@ pub(crate) fn read_saved(path: &Path, file: Bytes, selection: &Selection) -> Par
     let library = Library::new(&meta.graph, &meta.info.operators.operators)?;
     let restored = assignments::of(&library, &[&meta.saver.restore_op_name], |_| false)?;
     let checkpoint = Checkpoint::new(FilesBeside::of(path)?);
-    let (model, variables) =
+    let model =
         import(&library, &Ports::of_signature(meta, selection)?, Some((checkpoint, restored)))?;
-    let read = variables
-        .saved
-        .into_iter()
-        .flat_map(|(checkpoint, _)| checkpoint.into_files().into_paths());
-    Ok(Model { files: [path.to_owned()].into_iter().chain(read).collect(), ..model })
+    // Those that this signature does not read are the model's all the same.
+    let variables = path.with_file_name("variables").read_dir().into_iter().flatten().flatten();
+    Ok(Model {
+        files: [path.to_owned()].into_iter().chain(variables.map(|entry| entry.path())).collect(),
+        ..model
+    })
 }
 
 fn import<'p>(
     library: &Library<'p>,
     ports: &Ports<'p>,
     saved: Option<(Checkpoint, assignments::Assignments<'p>)>,
-) -> Parsed<(Model, Variables<'p>)> {
+) -> Parsed<Model> {
     let roots: Vec<_> = ports.outputs.iter().map(|port| port.edge).collect();
     let fed: rustc_hash::FxHashSet<_> =
         ports.inputs.iter().map(|port| node_name(port.edge)).collect();
@@ -102,5 +104,5 @@ fn import<'p>(
     model.make_names_unique();
     outputs.into_iter().for_each(|(id, name)| model[id].name = name);
     model.header.format = Format::TensorFlow;
-    Ok((model, variables))
+    Ok(model)
 }

@@ -47,7 +47,11 @@ pub(super) fn meta_graph<'p>(
 fn signature<'p>(graph: &'p MetaGraph, selection: &Selection) -> Parsed<&'p Signature> {
     let names: Vec<_> = graph.signatures.keys().filter(|name| !name.starts_with("__")).collect();
     let name = match (&selection.signature, &names[..]) {
-        (_, []) => return Err("the SavedModel has no signature; export it with one, as `model.export` or `tf.saved_model.save(..., signatures=...)` do".into()),
+        (_, []) => {
+            return Err("the SavedModel has no signature; export it with one, \
+                as `model.export` or `tf.saved_model.save(..., signatures=...)` do"
+                .into());
+        }
         (Some(name), _) | (None, &[name]) => name,
         (None, _) => DEFAULT_SIGNATURE,
     };

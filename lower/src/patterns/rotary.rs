@@ -19,7 +19,11 @@ impl Builder {
             is_same(own, &x).then(|| cosines.clone())
         })?;
         let [batch, _, tokens, width] = x.dims().ok()?;
-        let fits = |table: &Value| matches!(table.shape(), [rows, heads, own_tokens, own_width] if (*rows == 1 || *rows == batch) && *heads == 1 && *own_tokens == tokens && *own_width == width);
+        let fits = |table: &Value| {
+            [1.into(), batch.clone()]
+                .into_iter()
+                .any(|rows| table.shape() == [rows, 1.into(), tokens.clone(), width.clone()])
+        };
         [&cosines, &sines]
             .iter()
             .all(|table| fits(table) && self.has_equal_halves(table, DEEPEST_TABLE))

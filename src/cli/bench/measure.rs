@@ -85,7 +85,7 @@ fn saved(args: &Args) -> Result<Option<Subject>> {
     if let Some(plan) = trtforge_formats::read_plan(&args.model.path)? {
         return Ok(Some(Subject::Engine(plan)));
     }
-    // Only an ONNX file can hold engines. A model that cannot be read is reported when it is built.
+    // A model that cannot be read is reported when it is built.
     let Some(model) = crate::read_model(&args.model.path).ok().filter(trtforge_fallback::is_saved)
     else {
         return Ok(None);

@@ -13,7 +13,7 @@ use trtforge_precision::Reason;
 use trtforge_runtime::{Refused, StaticCost};
 
 use super::precision::Kept;
-use super::terminal::{say, say_json, say_lines};
+use super::terminal::{note, say, say_json, say_lines};
 use super::units::{bytes, flops};
 use super::{Environment, Status, model, split};
 use crate::{Compiled, Error, Unbounded};
@@ -108,6 +108,9 @@ fn report_stranded(
     refused: Option<Refused>,
     stranded: trtforge_fallback::Error,
 ) -> Result<Status> {
+    if args.html.is_some() {
+        note("note: no page is written, since the model cannot be split");
+    }
     match refused {
         Some(refused) if args.json => say_json(&refused_json(nodes, &refused))?,
         Some(refused) if !args.model.fallback => say_lines(refused)?,

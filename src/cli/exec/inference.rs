@@ -84,6 +84,9 @@ mod tests {
         let times = [4, 1, 1].map(Duration::from_millis);
         let lines = summary(&times, &times);
         assert_eq!(lines[1], "Throughput: 500.000 qps");
-        assert!(lines[3].starts_with("GPU Compute Time: min = 1.00000 ms, max = 4.00000 ms, mean = 2.00000 ms, median = 1.00000 ms, percentile(90%) = 3.40000 ms,"));
+        assert!(lines[3].starts_with(
+            "GPU Compute Time: min = 1.00000 ms, max = 4.00000 ms, mean = 2.00000 ms, \
+            median = 1.00000 ms, percentile(90%) = 3.40000 ms,"
+        ));
     }
 }

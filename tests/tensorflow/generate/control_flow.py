@@ -42,12 +42,13 @@ def loops(x, k):
     def halved(i, y):
         return i + 1, tf.cond(i % 2 > 0, lambda: y / 2, lambda: y * 0.75)
 
-    growing = tf.TensorArray(tf.float32, 0, dynamic_size=True)
+    growing, more = (tf.TensorArray(tf.float32, 0, dynamic_size=True) for _ in range(2))
     return {
         "scan": tf.scan(lambda state, row: tf.tanh(state @ w + row), x),
         "backwards": written(lambda i: steps - 1 - i),
         "read_back": written(lambda i: i, read_back=True),
         "grown": tf.while_loop(lambda i, _: i < steps, grown, (0, growing))[1].stack(),
+        "grown_twice": more.write(0, x[0]).write(1, x[1]).stack(),
         "nested": tf.map_fn(lambda rows: tf.map_fn(lambda row: row * row[0], rows), x),
         "until": list(tf.while_loop(lambda _, y: tf.reduce_max(y) > 0.2, halved, (0, x))),
         "never": tf.while_loop(lambda i: i > 9, lambda i: [i + 1], [k])[0],
