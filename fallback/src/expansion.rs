@@ -4,7 +4,7 @@
 use std::collections::{HashMap, HashSet};
 
 use trtforge_graph::{DeclaredDim, DeclaredType, Model, Node};
-use trtforge_lower::Builder;
+use trtforge_lower::{Builder, Value};
 use trtforge_registry::{Registry, convert, expand};
 use trtforge_runtime::{Profile, Refused};
 use trtforge_tensor::Dim;
@@ -21,11 +21,21 @@ pub(crate) fn sketch_types(
 ) -> Result<()> {
     let builder = Builder::sketch();
     let start = start(&builder, profile, HashMap::new(), &|_| false);
-    let mut names: HashMap<Dim, String> =
-        start.lengths.iter().map(|(name, dim)| (dim.clone(), name.clone())).collect();
-    let values = convert(model, start, registry, &builder)
-        .map_err(|fault| Error::Compile(fault.into()))?
-        .values;
+    let lengths = start.lengths.clone();
+    let conversion =
+        convert(model, start, registry, &builder).map_err(|fault| Error::Compile(fault.into()))?;
+    declare_with_names(model, &conversion.values, &lengths);
+    Ok(())
+}
+
+/// Gives equal lengths one name, which is how the nodes after a stand-in know them to be equal.
+pub(crate) fn declare_with_names(
+    model: &mut Model,
+    values: &[Option<Value>],
+    lengths: &HashMap<String, Dim>,
+) {
+    let mut names: HashMap<_, _> =
+        lengths.iter().map(|(name, dim)| (dim.clone(), name.clone())).collect();
     for id in model.graph.nodes.iter().flat_map(Node::writes) {
         let (info, Some(value)) = (&mut model.values[id.index()], &values[id.index()]) else {
             continue;
@@ -40,7 +50,6 @@ pub(crate) fn sketch_types(
         info.declared =
             value.items().is_none().then(|| DeclaredType { dtype: value.dtype(), shape });
     }
-    Ok(())
 }
 
 /// A TensorFlow model in ONNX's operators, for the shapes of this profile.

@@ -57,12 +57,11 @@ impl<'p> Placement<'p> {
             {
                 continue;
             }
-            let constants =
-                node.writes().map(|id| Some((id, survey.value(id)?.constant()?.clone())));
+            let constant = |id| Some((id, survey.value(id)?.constant()?.clone()));
+            wiring.constants.extend(node.writes().filter_map(constant));
             let is_shape =
                 |id| survey.value(id).is_some_and(|value| value.known_elements().is_some());
-            if let Some(constants) = constants.collect::<Option<Vec<_>>>() {
-                wiring.constants.extend(constants);
+            if node.writes().all(|id| wiring.constants.contains_key(&id)) {
                 roles[index] = Role::Folded;
             } else if node.writes().all(is_shape)
                 && wiring.reads[index].iter().all(|&id| survey.obstacle(id).is_none())

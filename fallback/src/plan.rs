@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use trtforge_graph::{DeclaredDim, DeclaredType, Format, Graph, Model, Node, OpKind, Selector};
-use trtforge_lower::Options;
+use trtforge_lower::{Options, Value};
 use trtforge_registry::Registry;
 use trtforge_runtime::{Compiled, Named, Profile, Range, StaticCost, static_costs};
 
-use crate::expansion::{in_onnx_operators, sketch_types};
+use crate::expansion::{declare_with_names, in_onnx_operators, sketch_types};
 use crate::place::Placement;
 use crate::splitter::Splitter;
 use crate::survey::{self, Survey};
@@ -104,7 +104,9 @@ fn departures(
     let unchecked = conversion.unchecked.iter().map(|node| {
         of(node, Cause::Tied, "it reads a value whose type is unknown, or is not one of TensorRT's")
     });
-    let kept = model.graph.nodes.iter().filter(|node| request.keeps_out(node));
+    let computes =
+        |node: &Node| !node.writes().all(|id| survey.value(id).is_some_and(Value::is_known));
+    let kept = model.graph.nodes.iter().filter(|node| request.keeps_out(node) && computes(node));
     let kept = kept.map(|node| of(&node.name, Cause::KeptOut, "an option keeps it out"));
     let rejected = request.rejected.iter().map(|(node, reason)| of(node, Cause::Rejected, reason));
     let refused = conversion
@@ -149,7 +151,12 @@ impl Plan {
             request.keep_out.check(&typed.graph, "keep out").map_err(Error::Unfit)?;
             check_lengths(&typed, request)?;
         }
-        declare_types(&mut typed, &survey);
+        match model.header.format {
+            Format::Onnx => declare_types(&mut typed, &survey),
+            Format::TensorFlow => {
+                declare_with_names(&mut typed, &survey.conversion.values, &survey.lengths)
+            }
+        }
 
         let mut costs = vec![StaticCost::default(); typed.graph.nodes.len()];
         for (name, cost) in static_costs(&survey.network, &|symbol| survey.optimal(symbol)).1 {

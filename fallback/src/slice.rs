@@ -52,8 +52,8 @@ impl Wiring {
         let mut graph = Graph::default();
         for id in read {
             match (self.constants.get(&id), self.producer[id.index()]) {
+                (_, Some(source)) if nodes.contains(&source) => {}
                 (Some(tensor), _) => graph.constants.push((id, tensor.clone())),
-                (None, Some(source)) if nodes.contains(&source) => {}
                 (None, _) => graph.inputs.push(id),
             }
         }

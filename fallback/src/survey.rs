@@ -16,6 +16,7 @@ pub(crate) struct Survey {
     pub conversion: Conversion,
     /// Of every node that converts. It has no outputs.
     pub network: Network,
+    pub lengths: HashMap<String, Dim>,
     /// The named lengths that have bounds.
     ranges: HashMap<String, Range<i64>>,
     /// Whether the inputs' lengths are left open, as in a dry run.
@@ -107,11 +108,12 @@ impl Survey {
             profile.inputs.iter().flat_map(|input| input.lengths.clone()).chain(extra).collect();
         all.iter().for_each(|length| drop(length.dim(&mut lengths)));
         let is_kept_out = |node: &Node| request.keeps_out(node);
-        let start = start(&builder, profile, lengths, &is_kept_out);
+        let start = start(&builder, profile, lengths.clone(), &is_kept_out);
         let conversion = convert(model, start, request.registry, &builder)
             .map_err(|fault| Error::Compile(fault.into()))?;
         Ok(Self {
             conversion,
+            lengths,
             network: builder.into_layers(),
             is_open: all.iter().any(|length| length.range.max as i64 == Bounds::LENGTH.max),
             ranges: all

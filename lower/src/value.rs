@@ -108,6 +108,11 @@ impl Value {
         }
     }
 
+    /// Whether it is a constant, or follows from shapes with no layer.
+    pub fn is_known(&self) -> bool {
+        matches!(self.content, Content::Constant(_) | Content::Symbolic(_))
+    }
+
     /// The network's tensor, if a layer computes it.
     pub fn tensor_id(&self) -> Option<TensorId> {
         if let Content::Computed(id) = self.content { Some(id) } else { None }

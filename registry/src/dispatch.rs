@@ -7,7 +7,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::rc::Rc;
 use std::sync::Arc;
 
-use trtforge_graph::{DeclaredDim, Graph, Model, Node, OpKind, ValueId};
+use trtforge_graph::{DeclaredDim, Format, Graph, Model, Node, OpKind, ValueId};
 use trtforge_lower::{Builder, Error, Value, decline, require};
 use trtforge_tensor::{Bounds, Dim};
 
@@ -171,7 +171,7 @@ impl<'a> Dispatcher<'a> {
         let outcome = match self.offer(node, inputs.as_deref(), &[], &RefCell::default()) {
             // The file's annotations may be stale, so what follows from them proves nothing.
             Err(Fault::InvalidModel { .. }) if is_guess => Outcome::Unchecked,
-            Ok(Outcome::Converted(values)) if is_kept_out(node) => {
+            Ok(Outcome::Converted(values)) if is_kept_out(node) && !self.is_resolved(&values) => {
                 let opaque = |value: Value| match value.items() {
                     Some(_) => None,
                     None => self.builder.placeholder(value.dtype(), value.shape().to_vec()).ok(),
@@ -198,6 +198,12 @@ impl<'a> Dispatcher<'a> {
         }
         node.outputs.iter().flatten().for_each(|&id| self.bind(id, self.stand_in(id), true));
         Ok(())
+    }
+
+    /// A TensorFlow node's converter needs its operands' known values wherever the node runs.
+    fn is_resolved(&self, values: &[Option<Value>]) -> bool {
+        self.model.header.format == Format::TensorFlow
+            && values.iter().flatten().all(Value::is_known)
     }
 
     fn candidates(&self, kind: OpKind) -> Candidates {

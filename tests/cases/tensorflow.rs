@@ -48,7 +48,13 @@ pub fn test(name: &str, case: Case) -> Result<()> {
             .context("in ONNX's operators")?;
     }
     if name.starts_with("fallback") {
-        return split(&case);
+        return split(&case, &[])?
+            .segments
+            .iter()
+            .try_for_each(|segment| build(&segment.compiled, false));
+    }
+    for family in ["Layout", "Binary"].into_iter().filter(|_| name != "newer_than_fallback") {
+        split(&case, &[family]).with_context(|| format!("with {family} kept out"))?;
     }
     let open = trtforge::Profile::resolve(&case.model, &Default::default(), Unbounded::Allow)?;
     let fixed = Case { data_sets: case.data_sets[1..].to_vec(), ..case.clone() };
@@ -88,13 +94,19 @@ fn transposes_inside(compiled: &Compiled) -> bool {
     false
 }
 
-fn split(case: &Case) -> Result<()> {
-    let plan = Plan::new(&case.model, case.profile()?, &Request::new(trtforge::converters()?))?;
-    ensure!(!plan.segments.is_empty() && !plan.departures().is_empty(), "it is not split");
+fn split(case: &Case, kept_out: &[&str]) -> Result<Plan> {
+    let mut request = Request::new(trtforge::converters()?);
+    request.keep_out.kinds = kept_out.iter().map(|&family| family.into()).collect();
+    let plan = Plan::new(&case.model, case.profile()?, &request)?;
+    ensure!(
+        !kept_out.is_empty() || (!plan.segments.is_empty() && !plan.departures().is_empty()),
+        "it is not split"
+    );
     let mut executor = Executor::new(&plan.outer);
     case.check(|inputs| {
         executor
             .run(inputs, |number, inputs| Ok(plan.segments[number].compiled.run_on_cpu(inputs)?))
     })?;
-    plan.segments.iter().try_for_each(|segment| build(&segment.compiled, false))
+    drop(executor);
+    Ok(plan)
 }

@@ -247,6 +247,7 @@ fn nodes_that_are_kept_out_run_on_onnx_runtime() {
     for (name, kept) in [
         ("keras3_convolutional", "Pooling,tf::Conv2DBackpropInput"),
         ("keras2_sequential", "tf::While"),
+        ("keras3_decoder", "tf::While --shape tokens=1x1:2x4:4x8 --shape state=1x3:2x3:4x3"),
     ] {
         let verified = folder_of(name)
             .run(&format!("verify model --inputs in --fallback --keep-out-op {kept}"))

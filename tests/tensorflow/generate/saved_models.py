@@ -48,6 +48,23 @@ def sequential(layers, tokens):
     return {"last": layers.LSTM(3, go_backwards=True)(x), "line": layers.Dense(2, "gelu")(line)}
 
 
+def decoder(layers, tokens, state):
+    """Nothing in the model says that its two inputs have one batch size."""
+    x = layers.Embedding(9, 3, mask_zero=True)(tokens)
+    x, last = layers.GRU(3, return_sequences=True, return_state=True)(x, initial_state=state)
+    return {"last": layers.Bidirectional(layers.SimpleRNN(2))(x), "state_out": last}
+
+
+@saved(tokens=TOKENS, state=Input("n 3"))
+def keras3_decoder(path, specs):
+    export(keras, decoder, path, specs)
+
+
+@saved(tokens=TOKENS, state=Input("n 3"))
+def keras2_decoder(path, specs):
+    export(tf_keras, decoder, path, specs)
+
+
 @saved(image=IMAGE)
 def keras3_convolutional(path, specs):
     export(keras, convolutional, path, specs)
