@@ -81,7 +81,12 @@ impl<'p> Placement<'p> {
             }
         }
         let mut placement = Self { model, survey, wiring, roles };
-        let ports = model.graph.inputs.iter().chain(&model.graph.outputs).copied();
+        // An output needs bounds only if a part of the model runs elsewhere.
+        let is_tensor =
+            |id: &ValueId| survey.value(*id).is_some_and(|value| value.items().is_none());
+        let outputs =
+            model.graph.outputs.iter().filter(|id| !(departures.is_empty() && is_tensor(id)));
+        let ports = model.graph.inputs.iter().chain(outputs).copied();
         let touched = departures.iter().flat_map(|(node, _)| placement.touched(*node));
         placement.untie(ports.chain(touched).collect());
         placement

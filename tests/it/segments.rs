@@ -188,3 +188,13 @@ fn bisection_finds_the_node_that_fails() {
         "a broken builder is no node's fault"
     );
 }
+
+#[test]
+fn a_model_that_converts_stays_whole_though_its_output_has_no_known_bound() {
+    let nodes = ["s = Shape x", "f = Cast s", "r = Sqrt f", "n = Cast r", "y = ConstantOfShape n"];
+    let model = Onnx::new("n", &nodes)
+        .attribute(1, int_attribute("to", 1))
+        .attribute(3, int_attribute("to", 7));
+    let plan = plan(&model.try_read().unwrap(), &["n=1:4:9"], &keeping_out(Vec::new()));
+    assert!(plan.departures().is_empty() && plan.segments.len() == 1);
+}
