@@ -60,8 +60,7 @@ pub fn in_onnx_operators(model: &Model, profile: &Profile, registry: &Registry) 
             .map_err(|fault| Error::Compile(fault.into()))?;
     nodes.retain(|refusal| !is_segment(refusal.kind));
     let refused: HashSet<_> = nodes.iter().map(|own| &own.node).collect();
-    let is_left =
-        |node: &&Node| node.kind.key().starts_with("tf::") && !refused.contains(&node.name);
+    let is_left = |node: &&Node| node.kind.is_tensorflow() && !refused.contains(&node.name);
     let unchecked: Vec<_> =
         expanded.graph.nodes.iter().filter(is_left).map(|node| node.name.clone()).collect();
     if nodes.is_empty() && unchecked.is_empty() {

@@ -15,6 +15,13 @@ impl OpKind {
     /// `Op`, which every kind derives from.
     pub const ROOT: Self = Self(0);
 
+    /// What the keys of TensorFlow's operators start with.
+    pub const TENSORFLOW: &str = "tf::";
+
+    pub fn is_tensorflow(self) -> bool {
+        self.key().starts_with(Self::TENSORFLOW)
+    }
+
     /// The kind with this key, interned if it is new.
     pub fn named(key: &str) -> Self {
         OpKinds::global().intern(key)

@@ -24,6 +24,12 @@ pub enum DeclaredDim {
     Unknown,
 }
 
+impl DeclaredDim {
+    pub fn fixed(&self) -> Option<usize> {
+        if let DeclaredDim::Fixed(length) = self { Some(*length) } else { None }
+    }
+}
+
 impl fmt::Display for DeclaredDim {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {

@@ -6,7 +6,6 @@
 use trtforge_layers::{GatherMode, LayerKind};
 use trtforge_tensor::Dim;
 
-use crate::value::Content;
 use crate::{Builder, Result, Value};
 
 /// Reorders what belongs to each axis of a channels-last tensor.
@@ -28,11 +27,10 @@ impl Builder {
     /// Moves the second axis to last place.
     pub fn channels_last(&self, x: &Value) -> Result<Value> {
         let last = self.move_channels(x, 1, x.rank().saturating_sub(1))?;
-        if let (Content::Computed(id), true) = (
-            &last.content,
-            x.rank() > 2 && self.behind_transpose(x).is_none() && last.content != x.content,
-        ) {
-            self.layouts.borrow_mut().insert(*id, x.clone());
+        let is_moved =
+            x.rank() > 2 && self.behind_transpose(x).is_none() && last.content != x.content;
+        if let Some(id) = last.tensor_id().filter(|_| is_moved) {
+            self.layouts.borrow_mut().insert(id, x.clone());
         }
         Ok(last)
     }
@@ -51,14 +49,13 @@ impl Builder {
 
     /// The channels-first tensor that this one is the transpose of.
     pub(crate) fn behind_transpose(&self, x: &Value) -> Option<Value> {
-        let Content::Computed(id) = x.content else { return None };
-        Some(self.layouts.borrow().get(&id)?.relabelled(x.dtype))
+        Some(self.layouts.borrow().get(&x.tensor_id()?)?.relabelled(x.dtype))
     }
 
     /// Whether transposing an operand adds no transpose to the middle of the network.
     fn is_cheap_to_transpose(&self, x: &Value) -> bool {
         const FURTHEST_FROM_INPUT: usize = 8;
-        let is_computed = |x: &Value| matches!(x.content, Content::Computed(_));
+        let is_computed = |x: &Value| x.tensor_id().is_some();
         let is_broadcast = x.shape[1..].iter().filter(|length| **length != 1).count() <= 1;
         let before = |x: &Value| self.producer(x)?.1.into_iter().find(is_computed);
         let mut ancestors = std::iter::successors(Some(x.clone()), before);

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use trtforge_layers::{TensorId, TensorType};
 use trtforge_tensor::{DType, Dim, ShapeText, Tensor};
 
-use crate::{Result, invalid};
+use crate::{Result, invalid, require};
 
 /// TensorRT's shape tensors have at most this many elements.
 pub(crate) const MAX_SHAPE_ELEMENTS: usize = 64;
@@ -98,6 +98,14 @@ impl Value {
             Ok(dims) => Ok(dims.clone()),
             Err(_) => invalid!("an input is {self}, but needs {N} axes"),
         }
+    }
+
+    /// The order of its axes once one is taken out and put back at another position.
+    pub fn order_moving(&self, from: usize, to: usize) -> Result<Vec<usize>> {
+        require!(from.max(to) < self.rank(), "{self} has no axis {}", from.max(to));
+        let mut order: Vec<usize> = (0..self.rank()).filter(|&axis| axis != from).collect();
+        order.insert(to, from);
+        Ok(order)
     }
 
     /// The data, if it is known while converting.

@@ -50,7 +50,7 @@ fn say_markdown(list: &[(OpKind, Vec<Arc<Converter>>)]) -> Result<()> {
         let opsets: Vec<_> =
             converters.iter().map(|converter| converter.opsets.to_string()).collect();
         by_family.entry(families(*kind).join(" > ")).or_default().push(
-            match kind.key().starts_with("tf::") {
+            match kind.is_tensorflow() {
                 true => format!("`{kind}`"),
                 false => format!("`{kind}` {}", opsets.join(" and ")),
             },

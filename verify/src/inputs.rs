@@ -35,12 +35,13 @@ const LOOKUPS: [(&str, usize, usize); 7] = [
 
 /// For each input that holds indices, the length of the shortest table that they index.
 fn table_lengths(model: &Model) -> HashMap<ValueId, usize> {
-    let fixed =
-        |dim: &DeclaredDim| if let DeclaredDim::Fixed(length) = dim { Some(*length) } else { None };
     let mut shapes: HashMap<ValueId, Vec<Option<usize>>> = HashMap::new();
     let mut origins: HashMap<_, _> = model.graph.inputs.iter().map(|&id| (id, id)).collect();
     shapes.extend(model.graph.inputs.iter().filter_map(|&id| {
-        Some((id, model[id].declared.as_ref()?.shape.as_ref()?.iter().map(fixed).collect()))
+        Some((
+            id,
+            model[id].declared.as_ref()?.shape.as_ref()?.iter().map(DeclaredDim::fixed).collect(),
+        ))
     }));
     let lengths_of = |tensor: &Tensor| tensor.shape().iter().copied().map(Some).collect();
     shapes.extend(model.graph.constants.iter().map(|(id, tensor)| (*id, lengths_of(tensor))));

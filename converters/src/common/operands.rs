@@ -48,3 +48,12 @@ pub fn shape_input(b: &Builder, shape: &Value) -> Result<Vec<Dim>> {
     );
     Ok(dims.iter().map(|dim| dim.max(0)).collect())
 }
+
+/// Takes a value into a subgraph that needs no layer for that.
+pub fn as_is(value: &Value) -> Result<Value> {
+    Ok(value.clone())
+}
+
+pub fn data_dependent<T>() -> Result<T> {
+    decline!("its result's shape depends on its input's values, and an engine's shapes cannot")
+}

@@ -3,11 +3,8 @@
 use trtforge_graph::Graph;
 use trtforge_layers::TripLimit;
 
+use crate::common::operands::as_is;
 use crate::prelude::*;
-
-fn as_is(value: &Value) -> Result<Value> {
-    Ok(value.clone())
-}
 
 fn conditional(op: &Op, b: &Builder) -> Result<Vec<Value>> {
     let (then, otherwise): (&Graph, &Graph) =

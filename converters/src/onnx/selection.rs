@@ -3,6 +3,7 @@
 use trtforge_layers::TopKOperation;
 
 use super::normalization::along_rows;
+use crate::common::operands::data_dependent;
 use crate::prelude::*;
 
 fn top_k(op: &Op, b: &Builder) -> Result<[Value; 2]> {
@@ -52,10 +53,6 @@ fn hardmax(b: &Builder, x: &Value, axis: usize) -> Result<Value> {
         )?,
         x.dtype(),
     )
-}
-
-fn data_dependent<T>() -> Result<T> {
-    decline!("its result's shape depends on its input's values, and an engine's shapes cannot")
 }
 
 /// The flat positions of a constant's elements that are not zero.

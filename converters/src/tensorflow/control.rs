@@ -4,10 +4,7 @@ use trtforge_graph::Graph;
 use trtforge_registry::{Body, Enter};
 
 use super::prelude::*;
-
-pub(super) fn as_is(value: &Value) -> Result<Value> {
-    Ok(value.clone())
-}
+use crate::common::operands::as_is;
 
 /// A scalar is true unless it is zero, and any other tensor unless it is empty.
 pub(super) fn truth(s: &Standard, x: &Value) -> Result<Value> {

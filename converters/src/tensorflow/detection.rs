@@ -4,6 +4,7 @@ use trtforge_registry::Enter;
 
 use super::prelude::*;
 use super::selection::unknown_length;
+use crate::common::operands::data_dependent;
 
 /// Gives the indices, then for V5 their scores, and last their number.
 fn suppression(op: &Op, s: &Standard) -> Result<Vec<Value>> {
@@ -15,7 +16,7 @@ fn suppression(op: &Op, s: &Standard) -> Result<Vec<Value>> {
         );
     }
     if !s.b.is_sketch() {
-        decline!("its result's shape depends on its input's values, and an engine's shapes cannot");
+        return data_dependent();
     }
     let float = |x: &Value, shape: &[Dim]| s.cast(&s.reshape(x, shape)?, DType::Float32);
     let mut inputs = vec![

@@ -5,12 +5,13 @@
 
 use std::collections::HashSet;
 
-use trtforge_graph::{Graph, Node, ValueId};
+use trtforge_graph::{Graph, Node, OpKind, ValueId};
 use trtforge_registry::Enter;
 
-use super::control::{as_is, truth};
+use super::control::truth;
 use super::lists::{Blank, filled};
 use super::prelude::*;
+use crate::common::operands::as_is;
 
 struct While<'w> {
     op: &'w Op<'w>,
@@ -24,7 +25,7 @@ struct While<'w> {
 fn producer(graph: &Graph, id: ValueId) -> Option<(String, Vec<ValueId>)> {
     let node = graph.nodes.iter().find(|node| node.writes().any(|own| own == id))?;
     Some((
-        node.kind.key().strip_prefix("tf::")?.into(),
+        node.kind.key().strip_prefix(OpKind::TENSORFLOW)?.into(),
         node.inputs.iter().flatten().copied().collect(),
     ))
 }

@@ -25,6 +25,7 @@ mod slice;
 mod standard;
 mod window;
 
+use trtforge_graph::OpKind;
 use trtforge_registry::Outputs;
 
 use crate::Family;
@@ -45,7 +46,8 @@ fn row<R: Outputs>(
     operators: &str,
     function: impl Fn(&Op, &Standard) -> Result<R> + Send + Sync + 'static,
 ) -> Converter {
-    let keys: Vec<_> = operators.split(' ').map(|operator| format!("tf::{operator}")).collect();
+    let keys: Vec<_> =
+        operators.split(' ').map(|operator| [OpKind::TENSORFLOW, operator].concat()).collect();
     crate::row(&keys.join(" "), 1.., move |op, b| function(op, &Standard { op, b }))
 }
 

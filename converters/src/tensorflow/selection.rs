@@ -3,6 +3,7 @@
 use trtforge_tensor::Bounds;
 
 use super::prelude::*;
+use crate::common::operands::data_dependent;
 
 /// A length that data decides.
 pub(super) fn unknown_length() -> Dim {
@@ -41,7 +42,7 @@ fn coordinates(op: &Op, s: &Standard) -> Result<Value> {
 fn unique(op: &Op, s: &Standard) -> Result<[Value; 2]> {
     let (x, count) = (op.input(0)?, unknown_length());
     if !s.b.is_sketch() {
-        decline!("its result's shape depends on its input's values, and an engine's shapes cannot");
+        return data_dependent();
     }
     // ONNX Runtime's takes few types.
     let wide = if x.dtype().is_integer() { s.cast(&x, DType::Int64)? } else { x.clone() };

@@ -172,10 +172,7 @@ impl Standard<'_> {
     }
 
     pub fn move_axis(&self, x: &Value, from: usize, to: usize) -> Result<Value> {
-        require!(from.max(to) < x.rank(), "{x} has no axis {}", from.max(to));
-        let mut order: Vec<usize> = (0..x.rank()).filter(|&axis| axis != from).collect();
-        order.insert(to, from);
-        self.transpose(x, &order)
+        self.transpose(x, &x.order_moving(from, to)?)
     }
 
     /// Applies an operation that wants the channels second to a tensor that may have them last.

@@ -53,8 +53,10 @@ impl<'p> Lowered<'p> {
     pub fn of(library: &Library<'p>, body: &Body<'p>) -> Parsed<Self> {
         let mut lowered = Self::default();
         lowered.find_loops(library, body)?;
-        for node in in_order(body) {
-            lowered.place_in_branch(library, body, node)?;
+        if body.nodes.iter().any(|node| node.operator() == "Switch") {
+            for node in in_order(body) {
+                lowered.place_in_branch(library, body, node)?;
+            }
         }
         Ok(lowered)
     }

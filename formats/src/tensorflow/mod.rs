@@ -15,7 +15,7 @@ use std::path::Path;
 
 use bytes::Bytes;
 use prost::Message;
-use trtforge_graph::{Format, Model};
+use trtforge_graph::{Format, Model, OpKind};
 
 use crate::beside::FilesBeside;
 use crate::{Parsed, Selection};
@@ -24,7 +24,7 @@ use import::Variables;
 use library::{Library, node_name};
 use ports::Ports;
 
-const DOMAIN: &str = "tf::";
+const DOMAIN: &str = OpKind::TENSORFLOW;
 /// An abbreviated tensor that is no larger is written out.
 const SMALL_BYTES: usize = 256 << 10;
 const PARTITIONED: &str = "it is stored in slices, which trtforge does not join; \

@@ -131,10 +131,7 @@ impl Builder {
 
     /// Takes one axis out and puts it back at another position.
     pub fn move_axis(&self, x: &Value, from: usize, to: usize) -> Result<Value> {
-        require!(from.max(to) < x.rank(), "{x} has no axis {}", from.max(to));
-        let mut order: Vec<usize> = (0..x.rank()).filter(|&axis| axis != from).collect();
-        order.insert(to, from);
-        self.transpose(x, &order)
+        self.transpose(x, &x.order_moving(from, to)?)
     }
 
     /// Replaces a range of axes by others of the same volume.

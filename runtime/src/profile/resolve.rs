@@ -76,13 +76,10 @@ impl<'m> Draft<'m> {
                 "the model gives input `{name}` no shape; add --shape {name}=1x3x224x224, with its lengths"
             )
         };
-        let fixed = |dim: &DeclaredDim| {
-            if let DeclaredDim::Fixed(length) = dim { Some(Range::exactly(*length)) } else { None }
-        };
         let mut draft = Self {
             name,
             dtype: declared.dtype,
-            ranges: dims.iter().map(fixed).collect(),
+            ranges: dims.iter().map(|dim| dim.fixed().map(Range::exactly)).collect(),
             declared: dims,
         };
         if let Some(given) = given {

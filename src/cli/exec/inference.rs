@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context as _, Result, anyhow};
 use trtforge_profiler::cost::{Context, Costs};
 use trtforge_profiler::quantile;
-use trtforge_tensorrt::{ContextOptions, Engine, Runner};
+use trtforge_tensorrt::{ContextOptions, Engine, EnginePort, Runner};
 
 use super::Args;
 use super::run::inform;
@@ -15,14 +15,10 @@ pub(super) fn time(args: &Args, engine: &Engine) -> Result<()> {
     let shapes = args.shapes.clone().unwrap_or_default();
     shapes
         .check_names(&engine.inputs().iter().map(|port| port.name.as_str()).collect::<Vec<_>>())?;
-    let sample =
-        |(port, seed)| sample_input(port, seed, shapes.get(&port.name).map(|shape| &shape.0[..]));
-    let inputs = engine
-        .inputs()
-        .iter()
-        .zip(0..)
-        .map(|pair: (&trtforge_tensorrt::EnginePort, u64)| sample(pair))
-        .collect::<Result<Vec<_>>>()?;
+    let sample = |(port, seed): (&EnginePort, u64)| {
+        sample_input(port, seed, shapes.get(&port.name).map(|shape| &shape.0[..]))
+    };
+    let inputs = engine.inputs().iter().zip(0..).map(sample).collect::<Result<Vec<_>>>()?;
     if args.skip_inference {
         return Ok(());
     }

@@ -112,11 +112,7 @@ fn shape_options(args: &Args, model: &Model) -> Result<Vec<ShapeOptions>> {
 /// What trtexec makes of a dynamic input that is given no shape.
 fn ones(input: &ValueInfo) -> Option<Shape<i64>> {
     let dims = input.declared.as_ref()?.shape.as_ref().filter(|dims| fixed(dims).is_none())?;
-    let shape = Shape(
-        dims.iter()
-            .map(|dim| if let DeclaredDim::Fixed(length) = dim { *length as i64 } else { 1 })
-            .collect(),
-    );
+    let shape = Shape(dims.iter().map(|dim| dim.fixed().unwrap_or(1) as i64).collect());
     note(format_args!(
         "warning: input `{}` is dynamic and is given no shape, so it is fixed at {shape}",
         input.name
@@ -125,9 +121,7 @@ fn ones(input: &ValueInfo) -> Option<Shape<i64>> {
 }
 
 fn fixed(dims: &[DeclaredDim]) -> Option<Vec<i64>> {
-    dims.iter()
-        .map(|dim| if let DeclaredDim::Fixed(length) = dim { Some(*length as i64) } else { None })
-        .collect()
+    dims.iter().map(|dim| Some(dim.fixed()? as i64)).collect()
 }
 
 /// Numbers for a vector or scalar of integers are its values, unless they repeat its fixed shape.

@@ -107,7 +107,7 @@ def frozen(name=None, control_flow="functions", **inputs):
     return register
 
 
-def saved(**inputs):
+def saved(name=None, **inputs):
     """Makes a case of a function that is given a path and TensorSpecs, and writes a SavedModel."""
 
     def register(function):
@@ -124,7 +124,7 @@ def saved(**inputs):
 
             save_data(folder, samples(inputs), run)
 
-        CASES[function.__name__] = build
+        CASES[name or function.__name__] = build
         return function
 
     return register

@@ -1,5 +1,7 @@
 """SavedModels from Keras 3, Keras 2, tf.Module and TensorFlow 1's builder."""
 
+from functools import partial
+
 import keras
 import tensorflow as tf
 import tf_keras
@@ -55,34 +57,13 @@ def decoder(layers, tokens, state):
     return {"last": layers.Bidirectional(layers.SimpleRNN(2))(x), "state_out": last}
 
 
-@saved(tokens=TOKENS, state=Input("n 3"))
-def keras3_decoder(path, specs):
-    export(keras, decoder, path, specs)
-
-
-@saved(tokens=TOKENS, state=Input("n 3"))
-def keras2_decoder(path, specs):
-    export(tf_keras, decoder, path, specs)
-
-
-@saved(image=IMAGE)
-def keras3_convolutional(path, specs):
-    export(keras, convolutional, path, specs)
-
-
-@saved(image=IMAGE)
-def keras2_convolutional(path, specs):
-    export(tf_keras, convolutional, path, specs)
-
-
-@saved(tokens=TOKENS)
-def keras3_sequential(path, specs):
-    export(keras, sequential, path, specs)
-
-
-@saved(tokens=TOKENS)
-def keras2_sequential(path, specs):
-    export(tf_keras, sequential, path, specs)
+for version, library in {"keras3": keras, "keras2": tf_keras}.items():
+    for build, inputs in (
+        (convolutional, {"image": IMAGE}),
+        (sequential, {"tokens": TOKENS}),
+        (decoder, {"tokens": TOKENS, "state": Input("n 3")}),
+    ):
+        saved(f"{version}_{build.__name__}", **inputs)(partial(export, library, build))
 
 
 @saved(x=Input("n 3"))
