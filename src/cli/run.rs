@@ -53,6 +53,7 @@ pub fn run(args: &Args, environment: &Environment) -> Result<Status> {
 fn inputs(args: &Args, names: &[&str], environment: &Environment) -> Result<Vec<Tensor>> {
     // An output may have an input's name.
     environment.protect(names.iter().map(|name| args.inputs.join(format!("{name}.npy"))));
+    environment.protect([args.inputs.join("inputs.npz")]);
     Ok(read_inputs(&args.inputs, names)?)
 }
 

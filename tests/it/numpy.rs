@@ -67,6 +67,9 @@ fn arrays_come_back_as_they_went_in() {
     folder
         .run("run model.onnx --device cpu --inputs plain.npz --outputs plain.npz")
         .fails_with("being read");
+    folder
+        .run("run model.onnx --device cpu --inputs packed --outputs packed/inputs.npz")
+        .fails_with("being read");
 }
 
 #[test]
