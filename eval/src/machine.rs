@@ -65,6 +65,11 @@ pub fn run_observed(
     for (port, tensor) in network.inputs.iter().zip(inputs) {
         machine.store(port.tensor, tensor.clone());
     }
+    for layer in network.layers.iter().filter(|layer| layer.kind == LayerKind::Assertion) {
+        if machine.demand(input(layer, 0)?)?.bytes().contains(&0) {
+            return undefined(layer, "the inputs' dimensions do not fit together as this node needs");
+        }
+    }
     network.outputs.iter().map(|port| machine.demand(port.tensor)).collect()
 }
 

@@ -16,6 +16,8 @@ pub enum LayerKind {
         alpha: Real,
         beta: Real,
     },
+    /// Fails the run unless all of its booleans, which follow from shapes, are true. No output.
+    Assertion,
     /// `softmax(query · keyᵀ + mask) · value` on `[batch, heads, tokens, width]`, with no scaling.
     /// Key and value may have fewer heads. A boolean mask is true where attending is allowed.
     Attention(CausalMaskKind),

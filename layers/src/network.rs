@@ -87,12 +87,13 @@ impl Network {
         boundaries
     }
 
-    /// Removes the layers that no output needs. Tensors keep their ids.
+    /// Removes the layers that no output or assertion needs. Tensors keep their ids.
     pub fn remove_dead_layers(&mut self) {
         let (producers, mut boundaries) = (self.producers(), self.boundaries());
         let mut live = vec![false; self.layers.len()];
         let mut pending: Vec<_> =
             self.outputs.iter().filter_map(|port| producers[port.tensor.index()]).collect();
+        pending.extend((0..live.len()).filter(|&index| self.layers[index].kind == LayerKind::Assertion));
         while let Some(index) = pending.pop() {
             if std::mem::replace(&mut live[index], true) {
                 continue;

@@ -2,14 +2,14 @@ use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
-use trtforge_layers::{LayerKind, MAX_RANK, Network, Operand, Port, TensorId, TensorType, infer};
+use trtforge_layers::{ElementWiseOperation, LayerKind, MAX_RANK, Network, Operand, Port, TensorId, TensorType, infer};
 use trtforge_tensor::{DType, Dim, Tensor};
 
 use crate::emit::Emitter;
 use crate::limits::{Allowance, check_size};
 use crate::ops::View;
-use crate::patterns::{Fusion, undo_where_scores_are_read};
 use crate::value::Content;
+use crate::workarounds::{self, Fusion};
 use crate::{Result, Value, decline, invalid, symbolic};
 
 /// The lossy steps that the user has asked for.
@@ -31,7 +31,8 @@ pub struct Builder {
     pub(crate) fusions: RefCell<Vec<Fusion>>,
     pub(crate) allowance: Allowance,
     pub(crate) regions: Cell<u32>,
-    pub(crate) open_branches: Cell<u32>,
+    pub(crate) open_regions: Cell<u32>,
+    pub(crate) is_beside_regions: bool,
 }
 
 impl Builder {
@@ -42,6 +43,11 @@ impl Builder {
     /// A builder that recognises no patterns, so that each node's cost is in its own layers.
     pub fn without_patterns(options: Options) -> Self {
         Self { keeps_pieces: true, ..Self::new(options) }
+    }
+
+    /// A builder for a model that has a loop or conditional; see [`crate::fails_beside_regions`].
+    pub fn beside_regions(options: Options) -> Self {
+        Self { is_beside_regions: true, ..Self::new(options) }
     }
 
     /// A builder whose network is never built, and only tells each value's type. So it lets data
@@ -120,9 +126,7 @@ impl Builder {
     /// The network, without the layers that no output needs.
     pub fn finish(self) -> Network {
         let (fusions, mut network) = (self.fusions.take(), self.into_layers());
-        undo_where_scores_are_read(&mut network, &fusions);
-        network.remove_dead_layers();
-        crate::own_weights::give_products_their_own_weights(&mut network);
+        workarounds::apply(&mut network, &fusions);
         network
     }
 
@@ -155,6 +159,8 @@ impl Builder {
         self.count_steps(1)?;
         let types = infer(&kind, &operands)?;
         types.iter().try_for_each(check_size)?;
+        let read = operands.iter().flatten().map(|operand| &operand.ty);
+        read.chain(&types).try_for_each(|ty| self.check_shape_in_region(ty))?;
         if kind.region().is_none()
             && !is_large_transpose(&kind, inputs)
             && let Some(folded) = fold(self, &kind, inputs, &types)?
@@ -168,6 +174,16 @@ impl Builder {
             .collect::<Result<_>>()?;
         let outputs = emitter.share(kind, ids, types);
         Ok(outputs.into_iter().map(|id| emitter.value(id)).collect())
+    }
+
+    /// Makes the engine refuse inputs for which these two dimensions differ.
+    pub(crate) fn assert_equal(&self, a: &Dim, b: &Dim) -> Result<()> {
+        let [a, b] = [a, b].map(Value::from_dim);
+        let mut emitter = self.emitter.borrow_mut();
+        let operands = [emitter.tensor(&a)?, emitter.tensor(&b)?];
+        let holds = emitter.emit(LayerKind::ElementWise(ElementWiseOperation::Equal), &operands)?;
+        emitter.share(LayerKind::Assertion, vec![Some(holds)], Vec::new());
+        Ok(())
     }
 
     /// The elements of a small integer tensor that decides a shape.

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use trtforge_layers::{
     ElementWiseOperation, GatherMode, Layer, LayerKind, Network, Operand, Reshape, Shuffle,
     TensorId, TensorType, infer,
@@ -31,10 +31,15 @@ pub(crate) struct Emitter {
     /// The node that is being converted.
     pub source: Arc<str>,
     pub is_sketch: bool,
+    /// TensorRT computes shapes outside conditionals. So from the first one on, a dimension is not
+    /// divided by zero, which only a branch that is not taken may ask for.
+    pub guards_divisors: bool,
     shared: FxHashMap<(LayerKind, Vec<Option<TensorId>>), usize>,
     producers: FxHashMap<TensorId, usize>,
     /// For each tensor, whether it follows from shapes and constants alone.
     from_shapes: Vec<bool>,
+    /// The ranges whose length data decides, and all that is computed from them.
+    after_data_shape: FxHashSet<TensorId>,
     origins: FxHashMap<Symbol, Origin>,
     elements: FxHashMap<TensorId, Vec<Dim>>,
     computed_dims: FxHashMap<Dim, TensorId>,
@@ -64,22 +69,35 @@ impl Emitter {
         Value { dtype: ty.dtype, shape: ty.shape.as_slice().into(), content: Content::Computed(id) }
     }
 
-    pub fn is_from_shapes(&self, id: TensorId) -> bool {
-        self.from_shapes[id.index()]
-    }
-
     pub fn producer(&self, id: TensorId) -> Option<usize> {
         self.producers.get(&id).copied()
     }
 
+    /// The tensor from whose shape or elements the engine reads a symbol.
+    pub fn origin(&self, symbol: &Symbol) -> Option<TensorId> {
+        let (Origin::Length(id, _) | Origin::Element(id, _)) = self.origins.get(symbol)?;
+        Some(*id)
+    }
+
     /// Whether the engine can read all of this length's symbols before layer `index`.
     pub fn is_known_before(&self, dim: &Dim, index: usize) -> bool {
-        dim.symbols().iter().all(|symbol| match self.origins.get(symbol) {
-            Some(Origin::Length(id, _) | Origin::Element(id, _)) => {
-                self.producer(*id).is_none_or(|layer| layer < index)
-            }
-            None => false,
-        })
+        let is_early = |id| self.producer(id).is_none_or(|layer| layer < index);
+        dim.symbols().iter().all(|symbol| self.origin(symbol).is_some_and(is_early))
+    }
+
+    /// Whether the engine may have to compute tensors before it knows this dimension.
+    pub fn depends_on_data(&self, dim: &Dim) -> bool {
+        let is_late = |symbol| self.origin(symbol).is_some_and(|id| self.after_data_shape.contains(&id));
+        !self.after_data_shape.is_empty() && dim.symbols().iter().any(is_late)
+    }
+
+    /// 0, 1, 2 and so on. `length` is an int64 vector of one element, which data decides.
+    pub fn range_by_data(&mut self, length: &Value, bounds: Bounds) -> Result<Value> {
+        let inputs = [self.tensor(length)?, self.tensor(&Value::from_dim(0))?, self.numbers(vec![1])?];
+        let ty = TensorType { dtype: DType::Int64, shape: vec![Dim::symbol(None, bounds)] };
+        let range = self.append(LayerKind::Fill(ty.dtype), inputs.map(Some).into(), vec![ty])[0];
+        self.after_data_shape.insert(range);
+        Ok(self.value(range))
     }
 
     /// Appends a layer whose output types are known, even if there is an equal one.
@@ -94,6 +112,9 @@ impl Emitter {
                 && inputs.iter().flatten().all(|id| self.from_shapes[id.index()]));
         let outputs: Vec<_> =
             types.into_iter().map(|ty| self.add_tensor(ty, from_shapes)).collect();
+        if inputs.iter().flatten().any(|id| self.after_data_shape.contains(id)) {
+            self.after_data_shape.extend(&outputs);
+        }
         self.producers.extend(outputs.iter().map(|&id| (id, self.network.layers.len())));
         self.network.layers.push(Layer {
             kind,
@@ -241,7 +262,8 @@ impl Emitter {
             Atom::Min(a, b) => (ElementWiseOperation::Min, a, b),
             Atom::Max(a, b) => (ElementWiseOperation::Max, a, b),
         };
-        let operands = [self.dim(a)?, self.dim(b)?];
+        let is_guarded = self.guards_divisors && operation == ElementWiseOperation::FloorDiv;
+        let operands = [self.dim(a)?, self.dim(&if is_guarded { b + b.equal(0) } else { b.clone() })?];
         self.combine(operation, &operands)
     }
 

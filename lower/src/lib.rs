@@ -10,17 +10,18 @@ mod channels;
 mod emit;
 mod limits;
 mod ops;
-mod own_weights;
 mod patterns;
 mod regions;
 mod symbolic;
 mod value;
+mod workarounds;
 
 pub use builder::{Builder, Options};
 pub use ops::{Arg, Span};
 pub use regions::{Branch, Loop};
 pub use trtforge_layers as layers;
 pub use value::Value;
+pub use workarounds::fails_beside_regions;
 
 use trtforge_eval::EvalError;
 use trtforge_layers::RuleError;

@@ -1,5 +1,7 @@
 //! Folds layers over small integer tensors whose elements are expressions, such as shapes.
 
+use std::ops::{Add, Mul};
+
 use trtforge_eval::evaluate;
 use trtforge_layers::{ElementWiseOperation, LayerKind, ReduceOperation, UnaryOperation};
 use trtforge_tensor::{Bounds, DType, Dim, Tensor};
@@ -8,8 +10,25 @@ use crate::emit::MAX_COMPLEXITY;
 use crate::value::MAX_SHAPE_ELEMENTS;
 use crate::{Result, Value};
 
-/// Expressions saturate where layers wrap, so arithmetic on larger numbers is left to layers.
-const MAX_OPERAND: i64 = 1 << 48;
+/// Expressions saturate where layers wrap, so arithmetic that may exceed this is left to layers.
+const MAX_MAGNITUDE: f64 = (1u64 << 62) as f64;
+/// No tensor has more elements, so a larger factor of an open dimension is not part of a shape.
+const MAX_OPEN_FACTOR: f64 = (1u64 << 32) as f64;
+
+/// A dry run leaves dimensions open. Any that an engine can have keep its shapes in range.
+fn is_open(dim: &Dim) -> bool {
+    dim.symbols().iter().any(|own| own.bounds().max >= Bounds::LENGTH.max)
+}
+
+/// Whether `combine`, a sum or a product of sizes, stays in range for these operands.
+fn cannot_overflow(a: &Dim, b: &Dim, combine: fn(f64, f64) -> f64) -> bool {
+    let largest_factor = |dim: &Dim| {
+        dim.terms().iter().map(|term| term.coefficient.unsigned_abs()).max().unwrap_or(0) as f64
+    };
+    combine(a.magnitude(), b.magnitude()) <= MAX_MAGNITUDE
+        || ((is_open(a) || is_open(b))
+            && combine(largest_factor(a), largest_factor(b)) <= MAX_OPEN_FACTOR)
+}
 
 pub(crate) fn fold(
     kind: &LayerKind,
@@ -29,14 +48,10 @@ pub(crate) fn fold(
         _ => computed(kind, inputs, shape),
     };
     let (low, high) = dtype.integer_range().unwrap_or((0, 1));
-    // A dry run leaves lengths open. Any that an engine can have keep int32 shapes in range.
-    let is_open = |dim: &Dim| {
-        dtype == DType::Int32
-            && dim.symbols().iter().any(|own| own.bounds().max >= Bounds::LENGTH.max)
-    };
     let fits = |dim: &Dim| {
         dim.complexity() <= MAX_COMPLEXITY
-            && ((low <= dim.bounds().min && dim.bounds().max <= high) || is_open(dim))
+            && ((low <= dim.bounds().min && dim.bounds().max <= high)
+                || (dtype == DType::Int32 && is_open(dim)))
     };
     let elements = elements.filter(|elements| dtype == DType::Bool || elements.iter().all(fits));
     Ok(elements.map(|elements| Value::from_elements(dtype, shape, elements)))
@@ -80,11 +95,7 @@ fn broadcast(value: &Value, shape: &[usize]) -> Option<Vec<Dim>> {
     let zeros = Tensor::new(shape, vec![0i64; shape.iter().product()]);
     let sum = LayerKind::ElementWise(ElementWiseOperation::Sum);
     let positions = evaluate(&sum, &[Some(&numbered(value, elements.len())), Some(&zeros)]).ok()?;
-    let is_moderate = |dim: &Dim| {
-        dim.terms().iter().all(|term| term.coefficient.unsigned_abs() <= MAX_OPERAND as u64)
-    };
-    (elements.iter().all(is_moderate))
-        .then(|| positions[0].to_i64().iter().map(|&at| elements[at as usize].clone()).collect())
+    Some(positions[0].to_i64().iter().map(|&at| elements[at as usize].clone()).collect())
 }
 
 fn computed(kind: &LayerKind, inputs: &[Option<&Value>], shape: &[usize]) -> Option<Vec<Dim>> {
@@ -105,8 +116,10 @@ fn computed(kind: &LayerKind, inputs: &[Option<&Value>], shape: &[usize]) -> Opt
                 operand(0)?
                     .iter()
                     .zip(choices)
-                    .map(|(condition, (a, b))| condition.select(a, b))
-                    .collect(),
+                    .map(|(condition, (a, b))| {
+                        cannot_overflow(&a, &b, f64::add).then(|| condition.select(a, b))
+                    })
+                    .collect::<Option<_>>()?,
             )
         }
         LayerKind::Reduce { operation, .. } if shape.iter().all(|&length| length == 1) => {
@@ -130,6 +143,7 @@ fn computed(kind: &LayerKind, inputs: &[Option<&Value>], shape: &[usize]) -> Opt
 
 fn unary(operation: UnaryOperation, x: &Dim) -> Option<Dim> {
     match operation {
+        _ if !cannot_overflow(x, x, f64::add) => None,
         UnaryOperation::Neg => Some(-x),
         UnaryOperation::Abs => Some(x.max(-x)),
         UnaryOperation::Sign => Some(x.clamp(-1, 1)),
@@ -141,6 +155,8 @@ fn unary(operation: UnaryOperation, x: &Dim) -> Option<Dim> {
 fn binary(operation: ElementWiseOperation, a: &Dim, b: &Dim) -> Option<Dim> {
     use ElementWiseOperation::*;
     let result = match operation {
+        // Comparisons and extremes subtract one operand from the other.
+        _ if !cannot_overflow(a, b, if operation == Prod { f64::mul } else { f64::add }) => return None,
         Sum => a + b,
         Sub => a - b,
         Prod => a * b,

@@ -5,7 +5,7 @@ use std::fmt;
 
 use trtforge_graph::Model;
 use trtforge_layers::Network;
-use trtforge_lower::{Builder, Options, Value};
+use trtforge_lower::{Builder, Options, Value, fails_beside_regions};
 use trtforge_registry::{Refusal, Registry, Start, convert};
 use trtforge_tensor::{DType, Tensor};
 
@@ -61,8 +61,20 @@ pub fn compile(
     registry: &Registry,
 ) -> Result<Compiled> {
     let _span = tracing::debug_span!("convert model").entered();
-    let (builder, mut refused) = (Builder::new(options), Refused::default());
-    let mut symbols = HashMap::new();
+    let compiled = compile_with(Builder::new(options), model, profile, registry)?;
+    if !fails_beside_regions(&compiled.network) {
+        return Ok(compiled);
+    }
+    compile_with(Builder::beside_regions(options), model, compiled.profile, registry)
+}
+
+fn compile_with(
+    builder: Builder,
+    model: &Model,
+    profile: Profile,
+    registry: &Registry,
+) -> Result<Compiled> {
+    let (mut refused, mut symbols) = (Refused::default(), HashMap::new());
     let mut add_input = |input: &Input| {
         let value = input.add_to(&builder, &mut symbols);
         value.map_err(|reason| refused.ports.push(format!("input `{}`: {reason}", input.name))).ok()

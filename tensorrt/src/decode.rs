@@ -110,9 +110,9 @@ pub unsafe fn decode(p: &TrtLayerParams, wiring: &Wiring) -> Option<LayerKind> {
         LayerType::Scale => {
             LayerKind::Scale { axis: axis?, scale: flat(&p.weights), shift: flat(&p.bias) }
         }
+        LayerType::Assertion => LayerKind::Assertion,
         // The reader turns these into other layers.
-        LayerType::Assertion
-        | LayerType::AttentionOutput
+        LayerType::AttentionOutput
         | LayerType::Squeeze
         | LayerType::Unsqueeze => LayerKind::Identity,
         LayerType::Cast => LayerKind::Cast(dtype?),

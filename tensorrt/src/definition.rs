@@ -107,15 +107,15 @@ impl Replay<'_> {
         // SAFETY: the session is live, and TensorRT copies the name.
         let tensor =
             self.non_null(unsafe { call!(api, add_input(self.session.raw.as_ptr(), &info)) })?;
-        // Equal names make TensorRT enforce the equalities that the converters relied on.
-        for (axis, name) in ty
-            .shape
-            .iter()
-            .enumerate()
-            .filter_map(|(axis, dim)| Some((axis, dim.as_symbol()?.name()?)))
-        {
+        // Equal names make TensorRT enforce the equalities that the converters relied on. Every
+        // dynamic dimension gets one, since TensorRT-RTX fails where a named one meets an unnamed one.
+        for (axis, dim) in ty.shape.iter().enumerate().filter(|(_, dim)| dim.fixed().is_none()) {
+            let name = match dim.as_symbol().and_then(|symbol| symbol.name()) {
+                Some(name) => label(name, ""),
+                None => label(&port.name, &format!(" #{}, axis {axis}", port.tensor.index())),
+            };
             // SAFETY: the tensor is an input with this axis, and TensorRT copies the name.
-            unsafe { call!(api, name_dimension(tensor, axis as i32, label(name, "").as_ptr())) };
+            unsafe { call!(api, name_dimension(tensor, axis as i32, name.as_ptr())) };
         }
         self.tensors[port.tensor.index()] = tensor;
         self.no_errors()

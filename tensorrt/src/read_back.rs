@@ -121,7 +121,6 @@ impl Reader<'_> {
     /// TensorRT has several ways to say some things, and the layer network has one.
     fn add_equivalent(&mut self, mut layer: Layer, params: &TrtLayerParams) -> Option<()> {
         match (LayerType::from_repr(params.kind)?, &layer.kind) {
-            (LayerType::Assertion, _) => return Some(()),
             (LayerType::AttentionOutput, _) => {
                 let first_half = self
                     .network

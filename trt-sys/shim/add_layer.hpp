@@ -112,6 +112,7 @@ ILayer* add_layer(Session& session, const TrtLayerParams& p, ITensor* const* x, 
             l.setAlpha(p.alpha);
             l.setBeta(p.beta);
         });
+    case LayerType::kASSERTION: return n.addAssertion(*x[0], "the inputs' dimensions do not fit together");
     case LayerType::kATTENTION_INPUT: return add_attention(n, p, x, count);
     case LayerType::kCAST: return n.addCast(*x[0], data_type);
     case LayerType::kCONCATENATION: return with(n.addConcatenation(x, count), [&](auto& l) { l.setAxis(p.axis); });

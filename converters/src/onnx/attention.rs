@@ -125,8 +125,7 @@ fn linear_attention(op: &Op, b: &Builder) -> Result<[Option<Value>; 3]> {
     let steps = b.repeat();
     steps.limit(TripLimit::Count, &Value::from_dim(&tokens))?;
     // Each token's vectors, as columns or rows that broadcast against the state.
-    // TensorRT-RTX 1.7 fails on some iterators over a cast tensor, so each token is cast by itself.
-    let each = |x: &Value, axis: usize| to_float32(b, &steps.iterate(x, axis, false)?);
+    let each = |x: &Value, axis: usize| steps.iterate(&to_float32(b, x)?, axis, false);
     let token = |x: &Value, new_axis: usize| b.unsqueeze(&each(x, 2)?, &[new_axis]);
     let before = steps.recurrence(
         &past.map_or_else(|| b.full(&shape, DType::Float32, 0), |past| to_float32(b, &past))?,

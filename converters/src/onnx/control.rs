@@ -2,6 +2,7 @@
 
 use trtforge_graph::Graph;
 use trtforge_layers::TripLimit;
+use trtforge_lower::Error;
 
 use crate::common::operands::as_is;
 use crate::prelude::*;
@@ -14,8 +15,16 @@ fn conditional(op: &Op, b: &Builder) -> Result<Vec<Value>> {
         return op.convert_graph(if known != 0.0 { then } else { otherwise }, &[], &as_is);
     }
     let branch = b.branch(&condition)?;
-    let side = |graph: &Graph| op.convert_graph(graph, &[], &|captured| branch.enter(captured));
-    let (then, otherwise) = (side(then)?, side(otherwise)?);
+    let side = |name: &str, graph: &Graph| {
+        // A branch need not suit the inputs for which it is not taken, so the model may be valid.
+        match op.convert_graph(graph, &[], &|captured| branch.enter(captured)) {
+            Err(Error::Invalid(reason)) => {
+                decline!("`{name}` cannot run for any of the inputs' shapes, and an engine needs both branches: {reason}")
+            }
+            results => results,
+        }
+    };
+    let (then, otherwise) = (side("then_branch", then)?, side("else_branch", otherwise)?);
     branch.join(&then, &otherwise)
 }
 

@@ -73,8 +73,7 @@ fn spread(b: &Builder, mut kernel: Value, window: &mut Window) -> Result<Value> 
 fn conv_transpose(op: &Op, b: &Builder) -> Result<Value> {
     let ([x, mut kernel], bias) = (op.inputs()?, op.optional_input(2));
     let (mut window, groups) = (kernel_window(op, &x, &kernel)?, op.attribute_or("group", 1)?);
-    // TensorRT-RTX does not build a deconvolution that has both.
-    if [&window.stride, &window.dilation].iter().all(|steps| steps.iter().any(|&step| step > 1)) {
+    if !b.builds_deconvolution(&window) {
         kernel = spread(b, kernel, &mut window)?;
     }
     let amounts = trimming(op, &x, &window)?;

@@ -27,6 +27,38 @@ fn constant_of_shape(op: &Op, b: &Builder) -> Result<Value> {
     b.full(&shape_input(b, &op.input(0)?)?, element.dtype(), element)
 }
 
+/// `ceil((limit - start) / delta)`, with the float32 operands taken as exact numbers. ONNX Runtime
+/// computes it in float64, which gives 4 for `Range(0, 0.3, 0.1)` where float32 gives 3.
+fn float_steps(b: &Builder, [start, limit, delta]: [&Value; 3]) -> Result<Value> {
+    if let [Some(start), Some(limit), Some(delta)] = [start, limit, delta].map(Value::as_number) {
+        return Ok(Value::number(DType::Int64, ((limit - start) / delta).ceil()));
+    }
+    let span = b.sub(limit, start)?;
+    let quotient = b.div(&span, delta)?;
+    if start.is_all(0.0) && delta.as_number().is_some_and(|step| step.abs().log2().fract() == 0.0) {
+        return b.ceil(&quotient);
+    }
+    // The sign of `limit - start - nearest * delta` decides. Knuth's two-sum gives what the
+    // subtraction rounded off, and halves of 12 bits multiply without rounding.
+    let nearest = b.floor(&b.add(quotient, 0.5)?)?;
+    let rounded_start = b.sub(limit, &span)?;
+    let rounded_off =
+        b.add(b.sub(limit, b.add(&span, &rounded_start)?)?, b.sub(&rounded_start, start)?)?;
+    let halves = |x: &Value| -> Result<_> {
+        let spread = b.mul(x, 4097)?;
+        let high = b.sub(&spread, b.sub(&spread, x)?)?;
+        Ok([high.clone(), b.sub(x, high)?])
+    };
+    let mut rest = span;
+    for steps in halves(&nearest)? {
+        for step in halves(delta)? {
+            rest = b.sub(rest, b.mul(&steps, step)?)?;
+        }
+    }
+    let falls_short = b.greater(b.div(b.add(rest, rounded_off)?, delta)?, 0)?;
+    b.select(&falls_short, b.add(&nearest, 1)?, &nearest)
+}
+
 fn range(op: &Op, b: &Builder) -> Result<Value> {
     if dtype_attribute(op, "stash_type")?.is_some_and(|stash| stash != DType::Float32) {
         decline!("attribute `stash_type` must be float32");
@@ -39,9 +71,7 @@ fn range(op: &Op, b: &Builder) -> Result<Value> {
     let (start, limit, delta) = (scalar(0)?, scalar(1)?, scalar(2)?);
     require!(!delta.is_all(0.0), "the step is zero");
     let count = match dtype.is_float() {
-        true => {
-            b.element(&b.cast(&b.ceil(&b.div(b.sub(&limit, &start)?, &delta)?)?, DType::Int64)?)?
-        }
+        true => b.element(&b.cast(&float_steps(b, [&start, &limit, &delta])?, DType::Int64)?)?,
         false => (b.element(&limit)? - b.element(&start)?).ceil_div(b.element(&delta)?),
     };
     let shape = Value::from_dims(&[count.max(0)]);

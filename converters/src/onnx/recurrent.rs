@@ -206,10 +206,10 @@ fn recurrent(
         };
         let biases = or_zeros(op.optional_input(3), &[rows * 2])?;
         let state = |index: usize| {
-            or_zeros(
-                op.optional_input(5 + index).map(batch_second).transpose()?,
-                &[batch.clone(), hidden.clone()],
-            )
+            let (given, shape) = (op.optional_input(5 + index), [batch.clone(), hidden.clone()]);
+            // The model may give the state's batch axis another name than the input's.
+            let first = or_zeros(given.map(batch_second).transpose()?, &shape)?;
+            b.reshape_axes(&first, 1..3, &shape)
         };
         let states = (0..state_count).map(state).collect::<Result<Vec<_>>>()?;
 

@@ -315,11 +315,10 @@ fn resize(op: &Op, b: &Builder) -> Result<Value> {
     if changes.is_empty() || shape.iter().any(|length| *length == 0) {
         return if changes.is_empty() { Ok(x) } else { b.full(&shape, x.dtype(), 0) };
     }
-    if let Some(layer) = method.native(
-        &x,
-        &changes,
-        Dim::all_fixed(&shape).map_or(ResizeTarget::Input, ResizeTarget::Shape),
-    ) {
+    let target = Dim::all_fixed(&shape).map_or(ResizeTarget::Input, ResizeTarget::Shape);
+    if b.builds_resize(method.interpolation, &x, &shape)
+        && let Some(layer) = method.native(&x, &changes, target)
+    {
         let computed = (layer.target == ResizeTarget::Input).then(|| Value::from_dims(&shape));
         return b.layer(
             LayerKind::Resize(layer),

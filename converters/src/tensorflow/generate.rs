@@ -7,6 +7,19 @@ fn like(number: f64) -> impl Fn(&Op, &Standard) -> Result<Value> {
     move |op, s| op.input(0).and_then(|x| s.full(x.shape(), x.dtype(), number))
 }
 
+/// TensorFlow counts the steps of a float range in the range's own type, and ONNX in float64.
+fn range(op: &Op, s: &Standard) -> Result<Value> {
+    let [start, limit, delta] = op.inputs()?;
+    if !start.dtype().is_float() {
+        return s.call("Range", [&start, &limit, &delta]);
+    }
+    require!(!delta.is_all(0.0), "the step is zero");
+    let count = s.call("Ceil", [&s.div(s.sub(&limit, &start)?, &delta)?])?;
+    let [zero, one] = [0, 1].map(Value::from_dim);
+    let steps = s.call("Range", [&zero, &s.cast(&count, DType::Int64)?, &one])?;
+    s.add(&start, s.mul(s.cast(&steps, start.dtype())?, &delta)?)
+}
+
 fn one_hot(op: &Op, s: &Standard) -> Result<Value> {
     let [indices, depth, on, off] = op.inputs()?;
     let (axis, indices) =
@@ -62,6 +75,6 @@ pub fn table() -> Vec<Converter> {
         row("OneHot", one_hot),
         row("OnesLike", like(1.0)),
         row("ZerosLike", like(0.0)),
-        same("Range", "Range"),
+        row("Range", range),
     ]
 }

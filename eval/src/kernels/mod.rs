@@ -90,7 +90,8 @@ pub fn compute(kind: &LayerKind, x: &Inputs, shapes: &[Vec<usize>]) -> Result<Ve
             return Ok(indexing::top_k(&x[0], *operation, *axis, *indices, shape));
         }
         Unary(operation) => elementwise::unary(&x[0], *operation),
-        Condition(_)
+        Assertion
+        | Condition(_)
         | ConditionalInput(_)
         | ConditionalOutput(_)
         | Iterator { .. }

@@ -1,39 +1,17 @@
 //! `softmax(query · keyᵀ · scale + mask) · value`, on `[batch, heads, tokens, width]`.
 
-use std::collections::HashMap;
-
-use trtforge_layers::ElementWiseOperation::Sum;
+use trtforge_layers::ElementWiseOperation::{Div, Prod, Sum};
 use trtforge_layers::{
-    CausalMaskKind, LayerKind, MatrixOperation, Network, ReduceOperation, Shuffle, TensorId,
-    UnaryOperation,
+    CausalMaskKind, LayerKind, MatrixOperation, ReduceOperation, Shuffle, UnaryOperation,
 };
 use trtforge_tensor::Dim;
 
 use super::{Fused, either_order, is_same};
+use crate::workarounds::Fusion;
 use crate::{Builder, Result, Value};
 
-/// An attention layer's result, and what to use instead if its scores are needed as well.
-pub(crate) struct Fusion {
-    fused: TensorId,
-    in_pieces: TensorId,
-    product: TensorId,
-}
-
-/// TensorRT-RTX 1.7 fails on an attention beside its own product, which would be computed twice anyway.
-pub(crate) fn undo_where_scores_are_read(network: &mut Network, fusions: &[Fusion]) {
-    if fusions.is_empty() {
-        return;
-    }
-    let mut live = network.clone();
-    live.remove_dead_layers();
-    let producers = live.producers();
-    let undone = fusions.iter().filter(|fusion| producers[fusion.product.index()].is_some());
-    let undone: HashMap<_, _> = undone.map(|fusion| (fusion.fused, fusion.in_pieces)).collect();
-    let reads = network.layers.iter_mut().flat_map(|layer| layer.inputs.iter_mut().flatten());
-    for id in reads.chain(network.outputs.iter_mut().map(|port| &mut port.tensor)) {
-        *id = undone.get(id).copied().unwrap_or(*id);
-    }
-}
+/// Exporters put a handful of layers between a projection and the attention.
+const FURTHEST_PROJECTION: usize = 12;
 
 struct Scores {
     product: Value,
@@ -76,17 +54,16 @@ impl Builder {
                 self.layer_outputs(kind, &[Some(weights), Some(value)])?.swap_remove(0),
                 scores.product.clone(),
             );
-            let mask = mask
-                .map(|mask| self.expand(&mask, &[tokens, key_count]).map(|whole| (mask, whole)))
-                .transpose()?;
-            let result = self.attend(scores, value, mask.as_ref().map(|(_, whole)| whole))?;
-            let result = match mask.filter(|(mask, _)| guarded.is_some() && !self.is_finite(mask)) {
-                Some((mask, _)) => {
-                    let largest = self.reduce(ReduceOperation::Max, &mask, &[3], true)?;
-                    self.select(&self.equal(largest, f64::NEG_INFINITY)?, 0, result)?
-                }
-                None => result,
-            };
+            // In self-attention, a NaN in a query or key is also in the values, and the pieces keep it.
+            let sources = [&scores.query, &scores.key, value].map(|x| self.projected_from(x));
+            let guard_is_idle = mask.as_ref().is_none_or(|mask| self.is_finite(mask))
+                && sources.iter().all(|source| is_same(source, &sources[0]));
+            let whole_mask =
+                mask.as_ref().map(|mask| self.expand(mask, &[tokens, key_count])).transpose()?;
+            let mut result = self.attend(scores, value, whole_mask.as_ref())?;
+            if guarded.is_some() && !guard_is_idle {
+                result = self.with_zero_weights_for_nan(&result, value, mask.as_ref())?;
+            }
             let id = |value: &Value| self.emitter.borrow_mut().tensor(value);
             let fusion =
                 Fusion { fused: id(&result)?, in_pieces: id(&in_pieces)?, product: id(&product)? };
@@ -127,9 +104,53 @@ impl Builder {
         (inputs[1].is_all(0.0) && is_same(&x, &inputs[2])).then_some(x)
     }
 
+    /// What the pieces give once the guard has zeroed a row of weights: zeros times the values.
+    fn with_zero_weights_for_nan(
+        &self,
+        result: &Value,
+        value: &Value,
+        mask: Option<&Value>,
+    ) -> Result<Value> {
+        let mut is_replaced = self.is_nan(result)?;
+        // TensorRT does not define the result for a row whose every key is masked.
+        if let Some(mask) = mask {
+            let largest = self.reduce(ReduceOperation::Max, mask, &[3], true)?;
+            is_replaced = self.or(is_replaced, self.equal(largest, f64::NEG_INFINITY)?)?;
+        }
+        self.select(&is_replaced, self.sum(&self.mul(value, 0)?, &[2])?, result)
+    }
+
+    /// The input of the linear layer behind a query, key or value, or the tensor itself.
+    fn projected_from(&self, x: &Value) -> Value {
+        let mut x = x.clone();
+        for _ in 0..FURTHEST_PROJECTION {
+            let Some((kind, mut inputs)) = self.producer(&x) else { break };
+            let last = inputs.first().map_or(0, |input| input.rank().saturating_sub(1));
+            match kind {
+                LayerKind::Shuffle(_) | LayerKind::RotaryEmbedding { .. } => inputs.truncate(1),
+                LayerKind::Slice(_) if inputs[0].shape()[..last] == x.shape()[..last] => {
+                    inputs.truncate(1)
+                }
+                LayerKind::ElementWise(Sum | Prod | Div) | LayerKind::MatrixMultiply(..) => {
+                    inputs.retain(|input| input.constant().is_none())
+                }
+                _ => break,
+            }
+            let Ok([source]) = <[Value; 1]>::try_from(inputs) else { break };
+            x = source;
+            if matches!(kind, LayerKind::MatrixMultiply(..)) {
+                break;
+            }
+        }
+        x
+    }
+
     fn is_finite(&self, mask: &Value) -> bool {
-        let is_number = |choice: &Value| choice.as_number().is_some_and(f64::is_finite);
-        matches!(self.producer(mask), Some((LayerKind::Select, inputs)) if inputs[1..].iter().all(is_number))
+        let is_finite = |x: &Value| {
+            x.constant().is_some_and(|own| own.to_f32().iter().all(|number| number.is_finite()))
+        };
+        is_finite(mask)
+            || matches!(self.producer(mask), Some((LayerKind::Select, inputs)) if inputs[1..].iter().all(is_finite))
     }
 
     /// PyTorch transposes the keys with their batch and heads merged into one axis.

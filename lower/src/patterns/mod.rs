@@ -11,8 +11,6 @@ use trtforge_layers::ElementWiseOperation::{self, Div, Prod, Sum};
 use trtforge_layers::{LayerKind, MatrixOperation, UnaryOperation};
 use trtforge_tensor::DType;
 
-pub(crate) use attention::{Fusion, undo_where_scores_are_read};
-
 use crate::value::Content;
 use crate::{Builder, Result, Value};
 
@@ -52,7 +50,9 @@ impl Builder {
                 self.absorb_parameter(x, bias, 2)
             })
             .or_else(|| either_order(pair, |straight, turned| self.rotary(straight, turned))),
-            LayerKind::MatrixMultiply(MatrixOperation::None, MatrixOperation::None) => {
+            LayerKind::MatrixMultiply(MatrixOperation::None, MatrixOperation::None)
+                if self.builds_attention() =>
+            {
                 self.attention(pair[0], pair[1])
             }
             _ => None,

@@ -41,7 +41,7 @@ impl Bounds {
         factors.fold(coefficient, |a, b| a.corners(b, i64::saturating_mul))
     }
 
-    fn of_atom(atom: &Atom) -> Self {
+    pub(super) fn of_atom(atom: &Atom) -> Self {
         match atom {
             Atom::Symbol(symbol) => symbol.bounds,
             Atom::Min(a, b) => a.bounds().corners(b.bounds(), i64::min),

@@ -105,6 +105,19 @@ impl Dim {
         }
     }
 
+    /// An upper bound on the absolute value of each coefficient, term and partial sum. Unlike
+    /// [`Dim::bounds`] it does not saturate, so it tells whether arithmetic stays within `i64`.
+    pub fn magnitude(&self) -> f64 {
+        let of_atom = |atom: &Atom| {
+            let Bounds { min, max } = Bounds::of_atom(atom);
+            min.unsigned_abs().max(max.unsigned_abs()).max(1) as f64
+        };
+        let of_term = |term: &Term| {
+            term.coefficient.unsigned_abs() as f64 * term.factors.iter().map(of_atom).product::<f64>()
+        };
+        self.terms().iter().map(of_term).sum()
+    }
+
     /// The number of atoms in the expression when it is written out.
     pub fn complexity(&self) -> usize {
         match &self.0 {

@@ -1,0 +1,142 @@
+//! Conditionals.
+
+use rustc_hash::FxHashMap;
+use trtforge_layers::{LayerKind, Region, SampleMode, TripLimit};
+use trtforge_tensor::{DType, Dim};
+
+use crate::value::Content;
+use crate::{Builder, Result, Span, Value, decline, require};
+
+/// A conditional that is being built.
+pub struct Branch<'b> {
+    pub(crate) builder: &'b Builder,
+    pub(crate) region: Region,
+    pub(crate) condition: Value,
+    pub(crate) first_layer: usize,
+}
+
+impl Drop for Branch<'_> {
+    fn drop(&mut self) {
+        self.builder.close_region();
+    }
+}
+
+impl Builder {
+    /// Starts a conditional on a boolean of one element.
+    pub fn branch(&self, condition: &Value) -> Result<Branch<'_>> {
+        let condition = self.reshape(condition, &[])?;
+        let mut branch =
+            Branch { builder: self, region: self.open_region(), condition, first_layer: 0 };
+        self.layer_outputs(LayerKind::Condition(branch.region), &[Some(&branch.condition)])?;
+        let mut emitter = self.emitter.borrow_mut();
+        emitter.guards_divisors = true;
+        branch.first_layer = emitter.network.layers.len();
+        Ok(branch)
+    }
+
+    /// Cuts each padded result of a conditional to the shape of the branch that was taken.
+    fn trim(&self, condition: &Value, padded: Vec<Padded>) -> Result<Vec<Value>> {
+        if padded.iter().flat_map(|own| &own.lengths).all(|[a, b]| a == b) {
+            return Ok(padded.into_iter().map(|own| own.value).collect());
+        }
+        // It has an element only if shapes decide it.
+        if let Ok(holds) = self.element(&self.cast(condition, DType::Int64)?) {
+            let holds = holds.clamp(0, 1);
+            let slice = |own: &Padded| {
+                let spans: Vec<_> =
+                    own.lengths.iter().map(|[a, b]| Span::new(0, holds.select(a, b).max(0))).collect();
+                self.sample(&own.value, &spans, SampleMode::StrictBounds, None)
+            };
+            return padded.iter().map(slice).collect();
+        }
+        // TensorRT-RTX builds no slice whose size is data, but it does build a range of that length.
+        let mut ranges = FxHashMap::default();
+        let mut gather = |own: &Padded| {
+            let mut value = own.value.clone();
+            for (axis, lengths) in own.lengths.iter().enumerate().filter(|(_, [a, b])| a != b) {
+                if !ranges.contains_key(lengths) {
+                    ranges.insert(lengths.clone(), self.range_by_data(condition, lengths)?);
+                }
+                value = self.gather(&value, &ranges[lengths], axis)?;
+            }
+            Ok(value)
+        };
+        padded.iter().map(&mut gather).collect()
+    }
+
+    /// 0, 1, 2 and so on, up to the first length if the condition holds, or else up to the second.
+    fn range_by_data(&self, condition: &Value, [then, otherwise]: &[Dim; 2]) -> Result<Value> {
+        if self.open_regions.get() > 0 {
+            decline!(
+                "data decides between the dimensions {then} and {otherwise}, which TensorRT does not allow \
+                 inside another loop or conditional; give both branches one shape"
+            );
+        }
+        // Without a loop in between, TensorRT would want the inputs behind the condition as shapes.
+        let condition = {
+            let once = self.repeat();
+            once.limit(TripLimit::Count, &Value::from_dim(1))?;
+            let state = once.recurrence(condition)?;
+            once.update(&state, &state)?;
+            once.last(&state)?
+        };
+        let lengths = [then, otherwise].map(|length| Value::from_dims(&[length.max(0)]));
+        let length = self.select(&condition, &lengths[0], &lengths[1])?;
+        let bounds = then.max(0).bounds().hull(otherwise.max(0).bounds());
+        self.emitter.borrow_mut().range_by_data(&length, bounds)
+    }
+}
+
+/// A conditional's result, with room for either branch's.
+struct Padded {
+    value: Value,
+    /// For each axis, its length in the two branches.
+    lengths: Vec<[Dim; 2]>,
+}
+
+impl Branch<'_> {
+    /// Takes a value into one branch, so that what is computed from it runs only there.
+    pub fn enter(&self, value: &Value) -> Result<Value> {
+        match value.content {
+            Content::Computed(_) => {
+                self.builder.layer(LayerKind::ConditionalInput(self.region), &[value])
+            }
+            _ => Ok(value.clone()),
+        }
+    }
+
+    /// The results of whichever branch is taken.
+    pub fn join(self, then: &[Value], otherwise: &[Value]) -> Result<Vec<Value>> {
+        require!(
+            then.len() == otherwise.len(),
+            "its branches have {} and {} outputs",
+            then.len(),
+            otherwise.len()
+        );
+        let then = self.without_inner_regions(true, then)?;
+        let otherwise = self.without_inner_regions(false, otherwise)?;
+        let padded = then.iter().zip(&otherwise).map(|(a, b)| self.join_padded([a, b]));
+        let padded = padded.collect::<Result<_>>()?;
+        let (builder, condition) = (self.builder, self.condition.clone());
+        drop(self);
+        builder.trim(&condition, padded)
+    }
+
+    /// TensorRT-RTX fails on most conditionals whose branches give two shapes, so both get one.
+    fn join_padded(&self, sides: [&Value; 2]) -> Result<Padded> {
+        let (b, kind) = (self.builder, LayerKind::ConditionalOutput(self.region));
+        let [then, otherwise] = sides.map(Value::shape);
+        if b.is_sketch() || then == otherwise || then.len() != otherwise.len() {
+            let value = b.layer(kind, &sides)?;
+            let lengths = value.shape().iter().map(|own| [own.clone(), own.clone()]).collect();
+            return Ok(Padded { value, lengths });
+        }
+        let lengths: Vec<_> = then.iter().zip(otherwise).map(|(a, b)| [a.clone(), b.clone()]).collect();
+        let whole: Vec<_> = lengths.iter().map(|[a, b]| Span::new(0, a.max(b))).collect();
+        let pad = |x: &Value| match x.volume() == 0 {
+            true => b.full(&whole.iter().map(|span| span.size.clone()).collect::<Vec<_>>(), x.dtype(), 0),
+            false => b.sample(x, &whole, SampleMode::Fill, Some(&b.typed(0, x.dtype())?)),
+        };
+        Ok(Padded { value: b.layer(kind, &[&pad(sides[0])?, &pad(sides[1])?])?, lengths })
+    }
+}

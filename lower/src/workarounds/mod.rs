@@ -1,0 +1,23 @@
+//! What avoids the faults of TensorRT-RTX 1.7's builder. None of it changes a result.
+//!
+//! Each item states its fault, and has a test in `tests/it/workarounds.rs`. One more is not about
+//! layers: `tensorrt/src/definition.rs` names every dynamic input dimension.
+
+mod attention;
+mod layer_choice;
+mod nested_regions;
+mod own_weights;
+mod region_outputs;
+
+use trtforge_layers::Network;
+
+pub(crate) use attention::Fusion;
+pub use layer_choice::fails_beside_regions;
+
+/// Applies the workarounds that need the whole network, and removes its dead layers.
+pub(crate) fn apply(network: &mut Network, fusions: &[Fusion]) {
+    attention::unfuse_where_scores_are_read(network, fusions);
+    network.remove_dead_layers();
+    own_weights::give_products_their_own_weights(network);
+    region_outputs::separate_from_their_readers(network);
+}

@@ -1,0 +1,106 @@
+//! The builder fails on most loops inside a conditional, and on a conditional inside another if its
+//! result has a dynamic shape. It builds both inside a loop.
+//!
+//! So such a branch becomes a loop that runs once if the branch is taken, and otherwise not at all.
+//! The conditional then only passes on that loop's results.
+
+use rustc_hash::FxHashSet;
+use trtforge_layers::{LayerKind, TensorId, TripLimit};
+use trtforge_tensor::DType;
+
+use crate::{Branch, Result, Value, decline};
+
+impl Branch<'_> {
+    /// The results of the branch that runs when the condition is `side`, moved out if need be.
+    pub(crate) fn without_inner_regions(&self, side: bool, results: &[Value]) -> Result<Vec<Value>> {
+        let b = self.builder;
+        let layers = self.layers_behind(results);
+        if b.is_sketch() || !self.has_failing_region(&layers) {
+            return Ok(results.to_vec());
+        }
+        let inside = self.tensors_inside(&layers);
+        let once = b.repeat();
+        let is_taken = if side { self.condition.clone() } else { b.not(&self.condition)? };
+        once.limit(TripLimit::Count, &b.cast(&is_taken, DType::Int32)?)?;
+        for &index in &layers {
+            let layer = &mut b.emitter.borrow_mut().network.layers[index];
+            if layer.kind == LayerKind::ConditionalInput(self.region) {
+                // A recurrence that is its own next value ties its readers to the loop.
+                layer.kind = LayerKind::Recurrence(once.region);
+                layer.inputs.push(Some(layer.outputs[0]));
+            }
+        }
+        let through_loop = |result: &Value| {
+            if result.tensor_id().is_none_or(|id| !inside.contains(&id)) {
+                return Ok(result.clone());
+            }
+            let mut symbols = result.shape().iter().flat_map(|dim| dim.symbols());
+            if symbols.any(|own| b.emitter.borrow().origin(&own).is_none_or(|id| inside.contains(&id))) {
+                decline!(
+                    "a branch holds a loop or conditional and decides the shape of its result, {result}, which \
+                     TensorRT-RTX does not build; fix the dimensions with --shape"
+                );
+            }
+            let state = once.recurrence(&b.full(result.shape(), result.dtype(), 0)?)?;
+            once.update(&state, result)?;
+            self.enter(&once.last(&state)?)
+        };
+        results.iter().map(through_loop).collect()
+    }
+
+    /// The indices, in order, of the layers since the conditional began that these values need.
+    fn layers_behind(&self, results: &[Value]) -> Vec<usize> {
+        let emitter = self.builder.emitter.borrow();
+        let layers = &emitter.network.layers;
+        let (mut needed, mut regions) = (FxHashSet::default(), FxHashSet::default());
+        let producer = |id| emitter.producer(id).filter(|&index| index >= self.first_layer);
+        let mut pending: Vec<_> = results.iter().filter_map(|x| producer(x.tensor_id()?)).collect();
+        while let Some(index) = pending.pop() {
+            if !needed.insert(index) {
+                continue;
+            }
+            pending.extend(layers[index].inputs.iter().flatten().filter_map(|&id| producer(id)));
+            let region = layers[index].kind.region();
+            if region.is_some_and(|own| own != self.region && regions.insert(own)) {
+                // Conditions and trip limits have no output that would lead to them.
+                pending.extend((self.first_layer..layers.len()).filter(|&other| {
+                    layers[other].kind.region() == region && layers[other].outputs.is_empty()
+                }));
+            }
+        }
+        let mut needed: Vec<_> = needed.into_iter().collect();
+        needed.sort_unstable();
+        needed
+    }
+
+    fn has_failing_region(&self, layers: &[usize]) -> bool {
+        let network = &self.builder.emitter.borrow().network;
+        layers.iter().map(|&index| &network.layers[index]).any(|layer| match layer.kind {
+            LayerKind::LoopOutput { .. } => true,
+            LayerKind::ConditionalOutput(_) => network[layer.outputs[0]].fixed_shape().is_none(),
+            _ => false,
+        })
+    }
+
+    /// The outputs of these layers that depend on the conditional's inputs.
+    fn tensors_inside(&self, layers: &[usize]) -> FxHashSet<TensorId> {
+        let network = &self.builder.emitter.borrow().network;
+        let (mut tensors, mut regions) = (FxHashSet::default(), FxHashSet::default());
+        regions.insert(self.region);
+        // A recurrence reads a later layer, so one pass is not enough.
+        loop {
+            let known = tensors.len() + regions.len();
+            for layer in layers.iter().map(|&index| &network.layers[index]) {
+                if layer.kind.region().is_some_and(|own| regions.contains(&own))
+                    || layer.inputs.iter().flatten().any(|id| tensors.contains(id))
+                {
+                    tensors.extend(&layer.outputs);
+                    regions.extend(layer.kind.region());
+                }
+            }
+            if tensors.len() + regions.len() == known {
+                return tensors;
+            }
+        }
+    }
+}
