@@ -67,7 +67,10 @@ pub fn run_observed(
     }
     for layer in network.layers.iter().filter(|layer| layer.kind == LayerKind::Assertion) {
         if machine.demand(input(layer, 0)?)?.bytes().contains(&0) {
-            return undefined(layer, "the inputs' dimensions do not fit together as this node needs");
+            return undefined(
+                layer,
+                "the inputs' dimensions do not fit together as this node needs",
+            );
         }
     }
     network.outputs.iter().map(|port| machine.demand(port.tensor)).collect()

@@ -1,5 +1,6 @@
 //! Splits a model into TensorRT segments and the rest, which runs on ONNX Runtime.
 
+mod annotations;
 mod blame;
 mod execute;
 mod expansion;
@@ -10,6 +11,7 @@ mod plan;
 mod saved;
 mod slice;
 mod splitter;
+mod stable_forms;
 mod survey;
 
 pub use blame::{bisect, named_in};

@@ -11,10 +11,11 @@ use ort::memory::Allocator;
 use ort::session::builder::GraphOptimizationLevel;
 use ort::value::{DynTensor, DynTensorValueType, DynValue, TensorElementType, ValueType};
 use trtforge_formats::onnx::export;
-use trtforge_graph::{DeclaredDim, DeclaredType, Model, Node};
+use trtforge_graph::{DeclaredDim, DeclaredType, Model};
 use trtforge_locate::{LibraryFile, Wanted};
 use trtforge_tensor::{DType, Tensor};
 
+use crate::annotations::without_types;
 use crate::{Error, Result};
 
 const WANTED: Wanted = Wanted {
@@ -105,9 +106,7 @@ impl Session {
     /// Only the inputs' declared types count. ONNX Runtime infers the others.
     pub fn of(model: &Model, purpose: Use) -> Result<Self> {
         Library::load()?;
-        let mut bare = model.clone();
-        model.graph.nodes.iter().flat_map(Node::writes).for_each(|id| bare[id].declared = None);
-        let exported = export(&bare).map_err(Error::Unfit)?;
+        let exported = export(&without_types(model)).map_err(Error::Unfit)?;
         let (path, folder) = tempfile::tempdir()
             .and_then(|folder| Ok((exported.write_into(folder.path())?, folder)))
             .map_err(|error| Error::Unfit(format!("cannot write a temporary model: {error}")))?;

@@ -57,7 +57,7 @@ impl<'p> Placement<'p> {
             {
                 continue;
             }
-            let constant = |id| Some((id, survey.value(id)?.constant()?.clone()));
+            let constant = |id| Some((id, survey.constant(id)?.clone()));
             wiring.constants.extend(node.writes().filter_map(constant));
             let is_shape =
                 |id| survey.value(id).is_some_and(|value| value.known_elements().is_some());

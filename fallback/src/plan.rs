@@ -11,7 +11,7 @@ use crate::expansion::{declare_with_names, in_onnx_operators, sketch_types};
 use crate::place::Placement;
 use crate::splitter::Splitter;
 use crate::survey::{self, Survey};
-use crate::{Cause, Departure, Error, Result};
+use crate::{Cause, Departure, Error, Result, annotations, stable_forms};
 
 #[derive(Clone)]
 pub struct Request<'r> {
@@ -117,12 +117,8 @@ fn departures(
 }
 
 fn check_lengths(model: &Model, request: &Request) -> Result<()> {
-    let dims =
-        model.values.iter().filter_map(|info| info.declared.as_ref()?.shape.as_ref()).flatten();
-    let names: HashSet<_> = dims
-        .filter_map(|dim| if let DeclaredDim::Named(name) = dim { Some(name) } else { None })
-        .collect();
-    request.lengths.iter().try_for_each(|length| match names.contains(&length.name) {
+    let names = annotations::length_names(model);
+    request.lengths.iter().try_for_each(|length| match names.contains(&*length.name) {
         true => Ok(length.value.check(&format!("--dim {}={}", length.name, length.value))?),
         false => Err(Error::Unfit(format!(
             "--dim names `{}`, and the model has no such length",
@@ -140,12 +136,24 @@ impl Plan {
         survey::name_lengths(&mut profile);
         let (mut survey, mut inference_failure) = (Survey::of(&typed, &profile, request)?, None);
         if !survey.is_complete() {
-            match model.header.format {
-                Format::Onnx => inference_failure = survey::infer_types(&mut typed, &profile).err(),
-                Format::TensorFlow => sketch_types(&mut typed, &profile, request.registry)?,
-            }
-            survey::name_unknown_lengths(&mut typed);
+            let proven = match model.header.format {
+                Format::Onnx => {
+                    let inferred = annotations::with_inferred_types(&typed, &profile);
+                    annotations::merge_types(&mut typed, inferred.as_ref().ok(), &profile);
+                    inferred.unwrap_or_else(|error| {
+                        inference_failure = Some(error);
+                        annotations::without_types(&typed)
+                    })
+                }
+                Format::TensorFlow => {
+                    sketch_types(&mut typed, &profile, request.registry)?;
+                    typed.clone()
+                }
+            };
+            annotations::name_unknown_lengths(&mut typed);
             survey = Survey::of(&typed, &profile, request)?;
+            let unbounded = Request { lengths: Vec::new(), ..request.clone() };
+            survey.find_assumptions(&typed, &Survey::of(&proven, &profile, &unbounded)?);
         }
         if !request.is_partial {
             request.keep_out.check(&typed.graph, "keep out").map_err(Error::Unfit)?;
@@ -174,6 +182,7 @@ impl Plan {
         if model.header.format == Format::TensorFlow {
             outer = in_onnx_operators(&outer, &profile, request.registry)?;
         }
+        stable_forms::stabilize(&mut outer);
         Ok(Self { outer, profile, segments, nodes, inference_failure })
     }
 

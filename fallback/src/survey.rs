@@ -1,15 +1,15 @@
 //! Converts the whole model once, to learn each value's type and what each node costs.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
-use trtforge_graph::{DeclaredDim, DeclaredType, Model, Node, ValueId};
+use trtforge_graph::{Model, Node, ValueId, original_name};
 use trtforge_layers::Network;
 use trtforge_lower::{Builder, Value};
 use trtforge_registry::{Conversion, Start, convert};
 use trtforge_runtime::{Input, Length, Profile, Range};
-use trtforge_tensor::{Bounds, Dim, Symbol};
+use trtforge_tensor::{Bounds, Dim, Symbol, Tensor};
 
-use crate::onnx_runtime::{Session, Use};
+use crate::annotations::length_names;
 use crate::{Error, Request, Result};
 
 pub(crate) struct Survey {
@@ -21,6 +21,8 @@ pub(crate) struct Survey {
     ranges: HashMap<String, Range<i64>>,
     /// Whether the inputs' lengths are left open, as in a dry run.
     is_open: bool,
+    /// The values that are constants only if the file's hints and the options' bounds hold.
+    assumed_constants: HashSet<ValueId>,
 }
 
 /// Names each dynamic length, so that it can be recognised in another segment.
@@ -28,60 +30,6 @@ pub(crate) fn name_lengths(profile: &mut Profile) {
     for input in &mut profile.inputs {
         for (axis, length) in input.lengths.iter_mut().enumerate() {
             length.name.get_or_insert_with(|| format!("{}_{axis}", input.name));
-        }
-    }
-}
-
-pub(crate) fn declared_type(input: &Input) -> DeclaredType {
-    let dim = |length: &Length| match &length.name {
-        Some(name) if length.range.min != length.range.max => DeclaredDim::Named(name.clone()),
-        _ => DeclaredDim::Fixed(length.range.min),
-    };
-    DeclaredType { dtype: input.dtype, shape: Some(input.lengths.iter().map(dim).collect()) }
-}
-
-/// Replaces the types that the file declares, which may be missing or stale, by ONNX Runtime's.
-pub(crate) fn infer_types(model: &mut Model, profile: &Profile) -> Result<()> {
-    let mut probe = model.clone();
-    probe.graph.outputs = model.graph.nodes.iter().flat_map(Node::writes).collect();
-    for (&id, input) in model.graph.inputs.iter().zip(&profile.inputs) {
-        probe[id].declared = Some(declared_type(input));
-    }
-    let inferred = Session::of(&probe, Use::Reference)?.output_types();
-    let is_input_length = |name: &String| {
-        profile
-            .inputs
-            .iter()
-            .flat_map(|input| &input.lengths)
-            .any(|length| length.name.as_ref() == Some(name))
-    };
-    for (id, mut inferred) in probe.graph.outputs.into_iter().zip(inferred) {
-        let declared = model[id].declared.take().and_then(|declared| declared.shape);
-        match (inferred.as_mut().map(|own| &mut own.shape), declared) {
-            (Some(shape @ None), declared) => *shape = declared,
-            (Some(Some(shape)), Some(declared)) => {
-                for (dim, given) in shape.iter_mut().zip(declared) {
-                    if *dim == DeclaredDim::Unknown
-                        && matches!(&given, DeclaredDim::Named(name) if !is_input_length(name))
-                    {
-                        *dim = given;
-                    }
-                }
-            }
-            _ => {}
-        }
-        model[id].declared = inferred;
-    }
-    Ok(())
-}
-
-/// Names each length that a node's data decides, so that an option can bound it.
-pub(crate) fn name_unknown_lengths(model: &mut Model) {
-    for id in model.graph.nodes.iter().flat_map(Node::writes) {
-        let info = &mut model.values[id.index()];
-        let shape = info.declared.iter_mut().flat_map(|declared| &mut declared.shape).flatten();
-        for (axis, dim) in shape.enumerate().filter(|(_, dim)| **dim == DeclaredDim::Unknown) {
-            *dim = DeclaredDim::Named(format!("{}_{axis}", info.name));
         }
     }
 }
@@ -104,8 +52,17 @@ impl Survey {
             .lengths
             .iter()
             .map(|own| Length { range: own.value, name: Some(own.name.clone()) });
-        let all: Vec<Length> =
+        let mut all: Vec<Length> =
             profile.inputs.iter().flat_map(|input| input.lengths.clone()).chain(extra).collect();
+        // A repeat of a name is a dimension of its own, with that name's range.
+        for repeat in length_names(model) {
+            let range = |name: &str| {
+                all.iter().find(|own| own.name.as_deref() == Some(name)).map(|own| own.range)
+            };
+            if let (None, Some(range)) = (range(repeat), range(original_name(repeat))) {
+                all.push(Length { range, name: Some(repeat.into()) });
+            }
+        }
         all.iter().for_each(|length| drop(length.dim(&mut lengths)));
         let is_kept_out = |node: &Node| request.keeps_out(node);
         let start = start(&builder, profile, lengths.clone(), &is_kept_out);
@@ -114,6 +71,7 @@ impl Survey {
         Ok(Self {
             conversion,
             lengths,
+            assumed_constants: HashSet::new(),
             network: builder.into_layers(),
             is_open: all.iter().any(|length| length.range.max as i64 == Bounds::LENGTH.max),
             ranges: all
@@ -122,6 +80,19 @@ impl Survey {
                 .chain(profile.inputs.iter().flat_map(Input::named_values))
                 .collect(),
         })
+    }
+
+    /// Compares with the survey that assumes nothing of the nodes outside TensorRT.
+    pub fn find_assumptions(&mut self, model: &Model, proven: &Self) {
+        let computed = model.graph.nodes.iter().flat_map(Node::writes);
+        let is_assumed = |&id: &ValueId| self.constant(id) != proven.constant(id);
+        self.assumed_constants = computed.filter(is_assumed).collect();
+    }
+
+    /// A value that is proven to be a constant. An assumed one is computed in a segment instead,
+    /// whose engine checks the assumption against its inputs' shapes.
+    pub fn constant(&self, id: ValueId) -> Option<&Tensor> {
+        self.value(id)?.constant().filter(|_| !self.assumed_constants.contains(&id))
     }
 
     pub fn is_complete(&self) -> bool {

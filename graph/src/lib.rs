@@ -13,5 +13,6 @@ pub use kind::{KindError, OpKind, OpKinds};
 pub use model::{
     DeclaredDim, DeclaredType, Format, Graph, Header, Model, Node, ValueId, ValueInfo,
 };
+pub use names::original_name;
 pub use passes::GraphError;
 pub use selector::Selector;

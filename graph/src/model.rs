@@ -180,6 +180,8 @@ impl Graph {
 pub struct Model {
     pub graph: Graph,
     pub values: Vec<ValueInfo>,
+    /// The inputs that the file gives a default. They are among the graph's constants.
+    pub defaults: Vec<ValueId>,
     /// The files that its weights are mapped from.
     pub files: Vec<PathBuf>,
     pub header: Header,
@@ -205,6 +207,14 @@ pub struct Header {
 impl Model {
     pub fn names(&self, values: &[ValueId]) -> Vec<&str> {
         values.iter().map(|&id| self[id].name.as_str()).collect()
+    }
+
+    /// Makes those of the inputs with a default that `is_given` picks by name ordinary inputs.
+    pub fn override_defaults(&mut self, is_given: impl Fn(&str) -> bool) {
+        for id in self.defaults.extract_if(.., |id| is_given(&self.values[id.index()].name)) {
+            self.graph.constants.retain(|(own, _)| *own != id);
+            self.graph.inputs.push(id);
+        }
     }
 
     pub fn add_value(&mut self, name: &str, declared: Option<DeclaredType>) -> ValueId {

@@ -42,3 +42,9 @@ impl Model {
         }
     }
 }
+
+/// A name without the `~2`, `~3` and so on that tells its repeats apart.
+pub fn original_name(name: &str) -> &str {
+    let repeat = name.rsplit_once('~').filter(|(_, number)| number.parse::<usize>().is_ok());
+    repeat.map_or(name, |(original, _)| original)
+}

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashSet};
 
-use crate::{Graph, Node, OpKinds};
+use crate::{Graph, Node, OpKinds, original_name};
 
 #[derive(Clone, Debug, Default)]
 pub struct Selector {
@@ -20,7 +20,9 @@ impl Selector {
         let is_of = |kind: &String| {
             OpKinds::global().find(kind).is_some_and(|kind| node.kind.derives_from(kind))
         };
-        self.names.contains(&node.name) || self.kinds.iter().any(is_of)
+        self.names.contains(&node.name)
+            || self.names.contains(original_name(&node.name))
+            || self.kinds.iter().any(is_of)
     }
 
     /// A misspelt name would otherwise pick nothing. `purpose` ends the message.

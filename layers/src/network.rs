@@ -93,7 +93,9 @@ impl Network {
         let mut live = vec![false; self.layers.len()];
         let mut pending: Vec<_> =
             self.outputs.iter().filter_map(|port| producers[port.tensor.index()]).collect();
-        pending.extend((0..live.len()).filter(|&index| self.layers[index].kind == LayerKind::Assertion));
+        pending.extend(
+            (0..live.len()).filter(|&index| self.layers[index].kind == LayerKind::Assertion),
+        );
         while let Some(index) = pending.pop() {
             if std::mem::replace(&mut live[index], true) {
                 continue;

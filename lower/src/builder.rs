@@ -2,7 +2,9 @@ use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
-use trtforge_layers::{ElementWiseOperation, LayerKind, MAX_RANK, Network, Operand, Port, TensorId, TensorType, infer};
+use trtforge_layers::{
+    ElementWiseOperation, LayerKind, MAX_RANK, Network, Operand, Port, TensorId, TensorType, infer,
+};
 use trtforge_tensor::{DType, Dim, Tensor};
 
 use crate::emit::Emitter;

@@ -87,13 +87,15 @@ impl Emitter {
 
     /// Whether the engine may have to compute tensors before it knows this dimension.
     pub fn depends_on_data(&self, dim: &Dim) -> bool {
-        let is_late = |symbol| self.origin(symbol).is_some_and(|id| self.after_data_shape.contains(&id));
+        let is_late =
+            |symbol| self.origin(symbol).is_some_and(|id| self.after_data_shape.contains(&id));
         !self.after_data_shape.is_empty() && dim.symbols().iter().any(is_late)
     }
 
     /// 0, 1, 2 and so on. `length` is an int64 vector of one element, which data decides.
     pub fn range_by_data(&mut self, length: &Value, bounds: Bounds) -> Result<Value> {
-        let inputs = [self.tensor(length)?, self.tensor(&Value::from_dim(0))?, self.numbers(vec![1])?];
+        let inputs =
+            [self.tensor(length)?, self.tensor(&Value::from_dim(0))?, self.numbers(vec![1])?];
         let ty = TensorType { dtype: DType::Int64, shape: vec![Dim::symbol(None, bounds)] };
         let range = self.append(LayerKind::Fill(ty.dtype), inputs.map(Some).into(), vec![ty])[0];
         self.after_data_shape.insert(range);
@@ -161,7 +163,9 @@ impl Emitter {
                 let vector = self.vector(elements)?;
                 let shaped =
                     self.reshape(vector, Dim::all_fixed(&value.shape).unwrap_or_default())?;
-                self.cast(shaped, value.dtype)
+                let id = self.cast(shaped, value.dtype)?;
+                self.elements.entry(id).or_insert_with(|| elements.to_vec());
+                Ok(id)
             }
         }
     }
@@ -176,10 +180,27 @@ impl Emitter {
         if !(self.from_shapes[id.index()] || self.is_sketch) || count > MAX_SHAPE_ELEMENTS {
             return None;
         }
-        if !self.elements.contains_key(&id) {
-            self.name_elements(id, (0..count).map(|_| Dim::symbol(None, Bounds::ANY)).collect());
+        if let Some(known) = self.elements.get(&id).cloned().or_else(|| self.parts_elements(id)) {
+            return Some(known);
         }
+        self.name_elements(id, (0..count).map(|_| Dim::symbol(None, Bounds::ANY)).collect());
         Some(self.elements[&id].clone())
+    }
+
+    /// One unknown element of a shape leaves the others known.
+    fn parts_elements(&mut self, id: TensorId) -> Option<Vec<Dim>> {
+        let layer = self.network.layers[self.producer(id)?].clone();
+        match layer.kind {
+            LayerKind::Constant(tensor) => {
+                Some(tensor.to_i64().iter().map(|&own| own.into()).collect())
+            }
+            LayerKind::Concatenation { axis: 0 } => {
+                let parts =
+                    layer.inputs.into_iter().flatten().map(|part| self.element_symbols(part));
+                Some(parts.collect::<Option<Vec<_>>>()?.concat())
+            }
+            _ => None,
+        }
     }
 
     pub fn name_elements(&mut self, id: TensorId, elements: Vec<Dim>) {
@@ -263,7 +284,8 @@ impl Emitter {
             Atom::Max(a, b) => (ElementWiseOperation::Max, a, b),
         };
         let is_guarded = self.guards_divisors && operation == ElementWiseOperation::FloorDiv;
-        let operands = [self.dim(a)?, self.dim(&if is_guarded { b + b.equal(0) } else { b.clone() })?];
+        let operands =
+            [self.dim(a)?, self.dim(&if is_guarded { b + b.equal(0) } else { b.clone() })?];
         self.combine(operation, &operands)
     }
 

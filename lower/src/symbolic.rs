@@ -156,7 +156,9 @@ fn binary(operation: ElementWiseOperation, a: &Dim, b: &Dim) -> Option<Dim> {
     use ElementWiseOperation::*;
     let result = match operation {
         // Comparisons and extremes subtract one operand from the other.
-        _ if !cannot_overflow(a, b, if operation == Prod { f64::mul } else { f64::add }) => return None,
+        _ if !cannot_overflow(a, b, if operation == Prod { f64::mul } else { f64::add }) => {
+            return None;
+        }
         Sum => a + b,
         Sub => a - b,
         Prod => a * b,
@@ -164,6 +166,8 @@ fn binary(operation: ElementWiseOperation, a: &Dim, b: &Dim) -> Option<Dim> {
         Min | And => a.min(b),
         // Truncation is rounding down only when nothing is negative.
         Div if a.is_at_least(0) && b.is_at_least(0) && *b != 0 => a.floor_div(b),
+        Div if a.is_at_most(0) && b.is_at_least(0) && *b != 0 => -&(-a).floor_div(b),
+        Div if b.is_at_most(-1) => -&binary(Div, a, &-b)?,
         FloorDiv if *b != 0 => a.floor_div(b),
         Equal => a.equal(b),
         Xor => Dim::from(1) - a.equal(b),

@@ -4,6 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use trtforge_formats::{encode_npy, encode_npz, onnx, read_npy, read_npz};
+use trtforge_graph::Model;
 use trtforge_tensor::Tensor;
 
 use crate::output::write_error;
@@ -36,6 +37,47 @@ pub fn read_inputs(path: &Path, names: &[&str]) -> Result<Vec<Tensor>> {
 
 /// [`read_inputs`] for the files `PREFIXs.npz` and `PREFIX_N.pb`.
 pub fn read_tensors(place: &Path, prefix: &str, names: &[&str]) -> Result<Vec<Tensor>> {
+    let Found { tensors, strays } = find_tensors(place, prefix, names)?;
+    let Some(index) = tensors.iter().position(Option::is_none) else {
+        return Ok(tensors.into_iter().flatten().collect());
+    };
+    let (name, stem) = (names[index], file_stem(names[index]));
+    if is_archive(place) {
+        misfit!("{} has no array `{name}`", place.display());
+    }
+    let strays = match strays.is_empty() {
+        true => String::new(),
+        false => {
+            format!("; no {prefix} is named after {}", quoted(strays.iter().map(String::as_str)))
+        }
+    };
+    misfit!(
+        "{} has neither {stem}.npy nor {prefix}_{index}.pb for {prefix} `{name}`{strays}",
+        place.display()
+    )
+}
+
+/// Makes each input that has a default, and a tensor at this place, an ordinary input.
+pub fn override_defaults(model: &mut Model, place: &Path) -> Result<()> {
+    if model.defaults.is_empty() {
+        return Ok(());
+    }
+    let names = [model.names(&model.graph.inputs), model.names(&model.defaults)].concat();
+    let found = names.iter().zip(find_tensors(place, "input", &names)?.tensors);
+    let given: Vec<_> =
+        found.filter_map(|(name, tensor)| tensor.map(|_| name.to_string())).collect();
+    model.override_defaults(|name| given.iter().any(|own| own == name));
+    Ok(())
+}
+
+struct Found {
+    /// One for each name.
+    tensors: Vec<Option<Tensor>>,
+    /// The `.npy` files that have none of the names.
+    strays: Vec<String>,
+}
+
+fn find_tensors(place: &Path, prefix: &str, names: &[&str]) -> Result<Found> {
     let listing = match is_archive(place) {
         true => Ok(vec![place.to_owned()]),
         false => {
@@ -64,7 +106,7 @@ pub fn read_tensors(place: &Path, prefix: &str, names: &[&str]) -> Result<Vec<Te
                 .find(|&&own| own == stem)
                 .or_else(|| names.iter().find(|own| file_stem(own) == stem))
             else {
-                strays.push(file);
+                strays.push(file.into());
                 continue;
             };
             vec![(name.to_string(), read_npy(path)?)]
@@ -86,24 +128,7 @@ pub fn read_tensors(place: &Path, prefix: &str, names: &[&str]) -> Result<Vec<Te
             }
         }
     }
-    match found.iter().position(Option::is_none) {
-        None => Ok(found.into_iter().flatten().map(|(_, tensor)| tensor).collect()),
-        Some(index) if is_archive(place) => {
-            misfit!("{} has no array `{}`", place.display(), names[index])
-        }
-        Some(index) => {
-            let strays = if strays.is_empty() {
-                String::new()
-            } else {
-                format!("; no {prefix} is named after {}", quoted(strays))
-            };
-            let (name, stem) = (names[index], file_stem(names[index]));
-            misfit!(
-                "{} has neither {stem}.npy nor {prefix}_{index}.pb for {prefix} `{name}`{strays}",
-                place.display()
-            )
-        }
-    }
+    Ok(Found { tensors: found.into_iter().map(|own| Some(own?.1)).collect(), strays })
 }
 
 /// Writes named tensors into a `.npz` file, or into a folder that is created if need be. None of

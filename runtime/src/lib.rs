@@ -14,7 +14,7 @@ use std::path::PathBuf;
 pub use cache::{CacheKey, EngineCache, Recorder};
 pub use compile::{Compiled, Output, Refused, compile};
 pub use costs::{StaticCost, static_costs};
-pub use files::{TensorFormat, read_inputs, read_tensors, write_tensors};
+pub use files::{TensorFormat, override_defaults, read_inputs, read_tensors, write_tensors};
 pub use output::OutputFile;
 pub use profile::{Input, Length, Profile, Unbounded};
 pub use sample::sample_tensor;

@@ -1,12 +1,13 @@
 //! The options that every command with a model shares.
 
 use std::cell::OnceCell;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use trtforge_fallback::Request;
 use trtforge_graph::{DeclaredDim, Selector};
 use trtforge_precision::Policy;
+use trtforge_runtime::override_defaults;
 
 use super::Environment;
 use super::precision::{self, Kept};
@@ -74,6 +75,11 @@ impl Args {
     }
 
     pub fn read(&self, environment: &Environment) -> Result<Model> {
+        self.read_for(None, environment)
+    }
+
+    /// An input with a default is a constant, unless a shape option or `inputs` has it.
+    pub fn read_for(&self, inputs: Option<&Path>, environment: &Environment) -> Result<Model> {
         environment.protect([self.path.clone()]);
         let selection = Selection {
             signature: self.signature.clone(),
@@ -81,9 +87,18 @@ impl Args {
             inputs: self.input_node.clone(),
             outputs: self.output_node.clone(),
         };
-        let model =
+        let mut model =
             environment.measure("convert", || crate::read_model_part(&self.path, &selection))?;
         environment.protect(model.files.clone());
+        for options in self.shapes.options()? {
+            let names = options
+                .shapes
+                .iter()
+                .map(|own| &own.name)
+                .chain(options.values.iter().map(|own| &own.name));
+            model.override_defaults(|name| names.clone().any(|own| own == name));
+        }
+        inputs.map(|place| override_defaults(&mut model, place)).transpose()?;
         if self.policy.get().is_none() {
             let policy = self.precision.policy(&model, self)?;
             self.policy.get_or_init(|| policy);

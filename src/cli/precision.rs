@@ -108,12 +108,11 @@ impl Args {
             kinds: self.fp32_op.clone(),
         };
         selector.check(&model.graph, "keep in float32").map_err(anyhow::Error::msg)?;
-        let pinned = model
-            .graph
-            .nodes
-            .iter()
-            .flat_map(Node::with_inner_nodes)
-            .filter(|node| selector.matches(node));
+        // Splitting a model renames the nodes that share a name.
+        let mut renamed = model.clone();
+        renamed.make_names_unique();
+        let nodes = model.graph.nodes.iter().chain(&renamed.graph.nodes);
+        let pinned = nodes.flat_map(Node::with_inner_nodes).filter(|node| selector.matches(node));
         Ok(pinned.flat_map(Node::with_inner_nodes).map(|node| node.name.clone()).collect())
     }
 }

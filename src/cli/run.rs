@@ -59,7 +59,7 @@ fn inputs(args: &Args, names: &[&str], environment: &Environment) -> Result<Vec<
 
 fn run_model(args: &Args, environment: &Environment) -> Result<Outputs> {
     let setup = args.runtime.setup(&args.model, args.device, environment)?;
-    let model = args.model.read(environment)?;
+    let model = args.model.read_for(Some(&args.inputs), environment)?;
     let inputs = inputs(args, &model.names(&model.graph.inputs), environment)?;
     let program =
         Program::new(&model, args.model.profile(&model, Unbounded::From(&inputs))?, &setup)?;

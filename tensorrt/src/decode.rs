@@ -112,9 +112,9 @@ pub unsafe fn decode(p: &TrtLayerParams, wiring: &Wiring) -> Option<LayerKind> {
         }
         LayerType::Assertion => LayerKind::Assertion,
         // The reader turns these into other layers.
-        LayerType::AttentionOutput
-        | LayerType::Squeeze
-        | LayerType::Unsqueeze => LayerKind::Identity,
+        LayerType::AttentionOutput | LayerType::Squeeze | LayerType::Unsqueeze => {
+            LayerKind::Identity
+        }
         LayerType::Cast => LayerKind::Cast(dtype?),
         LayerType::Concatenation => LayerKind::Concatenation { axis: axis? },
         // SAFETY: the caller's promise is passed on.

@@ -19,7 +19,9 @@ fn conditional(op: &Op, b: &Builder) -> Result<Vec<Value>> {
         // A branch need not suit the inputs for which it is not taken, so the model may be valid.
         match op.convert_graph(graph, &[], &|captured| branch.enter(captured)) {
             Err(Error::Invalid(reason)) => {
-                decline!("`{name}` cannot run for any of the inputs' shapes, and an engine needs both branches: {reason}")
+                decline!(
+                    "`{name}` cannot run for any of the inputs' shapes, and an engine needs both branches: {reason}"
+                )
             }
             results => results,
         }

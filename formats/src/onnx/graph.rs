@@ -100,7 +100,11 @@ impl<'p> Importer<'p> {
                 .constants
                 .push((id, tensor::import_sparse(sparse, self.external, &mut self.expansion)?));
         }
-        // Old models list their weights among the inputs too.
+        // An input that has an initializer is optional. Old models list all their weights so.
+        if outer.is_none() {
+            let defaults = proto.input.iter().filter_map(|input| scope.find(&input.name)?);
+            self.model.defaults = defaults.collect();
+        }
         let inputs: Vec<_> =
             proto.input.iter().filter(|i| !scope.names.contains_key(&*i.name)).collect();
         for input in inputs {

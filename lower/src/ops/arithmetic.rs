@@ -101,15 +101,8 @@ impl Builder {
         if a.dtype == b.dtype && neutral.is_some() && b.as_number() == neutral {
             return Ok(a);
         }
-        let decisive = match operation {
-            And => Some(0.0),
-            Or => Some(1.0),
-            _ => None,
-        };
-        for (known, other) in [(&a, &b), (&b, &a)] {
-            if decisive.is_some_and(|decisive| known.is_all(decisive)) && a.dtype == b.dtype {
-                return self.expand(known, other.shape());
-            }
+        if let Some(decided) = self.decided_logic(operation, [&a, &b]) {
+            return decided;
         }
         if a.dtype == DType::Bool
             && b.dtype == DType::Bool
@@ -192,13 +185,7 @@ impl Builder {
     ) -> Result<Value> {
         let [then, otherwise] = self.pair(then.into(), otherwise.into())?;
         let [condition, then, otherwise] = self.aligned([condition.clone(), then, otherwise])?;
-        // TensorRT-RTX fails on a conditional whose condition turns out to be a constant.
-        let is_decided = condition.dtype == DType::Bool && then.dtype == otherwise.dtype;
-        for (chosen, other, side) in [(&then, &otherwise, 1.0), (&otherwise, &then, 0.0)] {
-            if is_decided && (condition.is_all(side) || then == otherwise) {
-                return self.expand(&self.expand(chosen, other.shape())?, condition.shape());
-            }
-        }
-        self.layer(LayerKind::Select, &[&condition, &then, &otherwise])
+        let operands = [&condition, &then, &otherwise];
+        self.decided_choice(operands).unwrap_or_else(|| self.layer(LayerKind::Select, &operands))
     }
 }

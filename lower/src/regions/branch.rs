@@ -1,8 +1,8 @@
 //! Conditionals.
 
 use rustc_hash::FxHashMap;
-use trtforge_layers::{LayerKind, Region, SampleMode, TripLimit};
-use trtforge_tensor::{DType, Dim};
+use trtforge_layers::{LayerKind, Region, SampleMode};
+use trtforge_tensor::Dim;
 
 use crate::value::Content;
 use crate::{Builder, Result, Span, Value, decline, require};
@@ -25,9 +25,10 @@ impl Builder {
     /// Starts a conditional on a boolean of one element.
     pub fn branch(&self, condition: &Value) -> Result<Branch<'_>> {
         let condition = self.reshape(condition, &[])?;
+        let tested = self.buildable_condition(&condition)?;
         let mut branch =
             Branch { builder: self, region: self.open_region(), condition, first_layer: 0 };
-        self.layer_outputs(LayerKind::Condition(branch.region), &[Some(&branch.condition)])?;
+        self.layer_outputs(LayerKind::Condition(branch.region), &[Some(&tested)])?;
         let mut emitter = self.emitter.borrow_mut();
         emitter.guards_divisors = true;
         branch.first_layer = emitter.network.layers.len();
@@ -39,12 +40,13 @@ impl Builder {
         if padded.iter().flat_map(|own| &own.lengths).all(|[a, b]| a == b) {
             return Ok(padded.into_iter().map(|own| own.value).collect());
         }
-        // It has an element only if shapes decide it.
-        if let Ok(holds) = self.element(&self.cast(condition, DType::Int64)?) {
-            let holds = holds.clamp(0, 1);
+        if let Some(holds) = condition.known_elements().and_then(|mut elements| elements.pop()) {
             let slice = |own: &Padded| {
-                let spans: Vec<_> =
-                    own.lengths.iter().map(|[a, b]| Span::new(0, holds.select(a, b).max(0))).collect();
+                let spans: Vec<_> = own
+                    .lengths
+                    .iter()
+                    .map(|[a, b]| Span::new(0, holds.select(a, b).max(0)))
+                    .collect();
                 self.sample(&own.value, &spans, SampleMode::StrictBounds, None)
             };
             return padded.iter().map(slice).collect();
@@ -73,13 +75,7 @@ impl Builder {
             );
         }
         // Without a loop in between, TensorRT would want the inputs behind the condition as shapes.
-        let condition = {
-            let once = self.repeat();
-            once.limit(TripLimit::Count, &Value::from_dim(1))?;
-            let state = once.recurrence(condition)?;
-            once.update(&state, &state)?;
-            once.last(&state)?
-        };
+        let condition = self.through_loop(condition)?;
         let lengths = [then, otherwise].map(|length| Value::from_dims(&[length.max(0)]));
         let length = self.select(&condition, &lengths[0], &lengths[1])?;
         let bounds = then.max(0).bounds().hull(otherwise.max(0).bounds());
@@ -131,10 +127,15 @@ impl Branch<'_> {
             let lengths = value.shape().iter().map(|own| [own.clone(), own.clone()]).collect();
             return Ok(Padded { value, lengths });
         }
-        let lengths: Vec<_> = then.iter().zip(otherwise).map(|(a, b)| [a.clone(), b.clone()]).collect();
+        let lengths: Vec<_> =
+            then.iter().zip(otherwise).map(|(a, b)| [a.clone(), b.clone()]).collect();
         let whole: Vec<_> = lengths.iter().map(|[a, b]| Span::new(0, a.max(b))).collect();
         let pad = |x: &Value| match x.volume() == 0 {
-            true => b.full(&whole.iter().map(|span| span.size.clone()).collect::<Vec<_>>(), x.dtype(), 0),
+            true => b.full(
+                &whole.iter().map(|span| span.size.clone()).collect::<Vec<_>>(),
+                x.dtype(),
+                0,
+            ),
             false => b.sample(x, &whole, SampleMode::Fill, Some(&b.typed(0, x.dtype())?)),
         };
         Ok(Padded { value: b.layer(kind, &[&pad(sides[0])?, &pad(sides[1])?])?, lengths })

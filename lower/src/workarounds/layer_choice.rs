@@ -58,9 +58,12 @@ impl Builder {
     /// be cast one by one.
     pub(crate) fn before_cast(&self, x: &Value) -> Option<Value> {
         let (LayerKind::Cast(to), mut inputs) = self.producer(x)? else { return None };
-        let is_plain_float = |dtype| matches!(dtype, DType::Float16 | DType::BFloat16 | DType::Float32);
+        let is_plain_float =
+            |dtype| matches!(dtype, DType::Float16 | DType::BFloat16 | DType::Float32);
         inputs.pop().filter(|source| {
-            to == x.dtype() && is_plain_float(to) && is_plain_float(source.dtype())
+            to == x.dtype()
+                && is_plain_float(to)
+                && is_plain_float(source.dtype())
                 && source.shape() == x.shape()
         })
     }

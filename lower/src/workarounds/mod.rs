@@ -4,6 +4,7 @@
 //! layers: `tensorrt/src/definition.rs` names every dynamic input dimension.
 
 mod attention;
+mod conditions;
 mod layer_choice;
 mod nested_regions;
 mod own_weights;
@@ -19,5 +20,6 @@ pub(crate) fn apply(network: &mut Network, fusions: &[Fusion]) {
     attention::unfuse_where_scores_are_read(network, fusions);
     network.remove_dead_layers();
     own_weights::give_products_their_own_weights(network);
+    region_outputs::give_each_its_own_tensor(network);
     region_outputs::separate_from_their_readers(network);
 }

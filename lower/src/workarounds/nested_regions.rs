@@ -12,7 +12,11 @@ use crate::{Branch, Result, Value, decline};
 
 impl Branch<'_> {
     /// The results of the branch that runs when the condition is `side`, moved out if need be.
-    pub(crate) fn without_inner_regions(&self, side: bool, results: &[Value]) -> Result<Vec<Value>> {
+    pub(crate) fn without_inner_regions(
+        &self,
+        side: bool,
+        results: &[Value],
+    ) -> Result<Vec<Value>> {
         let b = self.builder;
         let layers = self.layers_behind(results);
         if b.is_sketch() || !self.has_failing_region(&layers) {
@@ -35,7 +39,9 @@ impl Branch<'_> {
                 return Ok(result.clone());
             }
             let mut symbols = result.shape().iter().flat_map(|dim| dim.symbols());
-            if symbols.any(|own| b.emitter.borrow().origin(&own).is_none_or(|id| inside.contains(&id))) {
+            if symbols
+                .any(|own| b.emitter.borrow().origin(&own).is_none_or(|id| inside.contains(&id)))
+            {
                 decline!(
                     "a branch holds a loop or conditional and decides the shape of its result, {result}, which \
                      TensorRT-RTX does not build; fix the dimensions with --shape"

@@ -1,9 +1,27 @@
-//! The builder fails ("No nesting relationship") if a loop's body directly reads the output of an
-//! earlier loop or conditional.
+//! Identity layers around the outputs of loops and conditionals. TensorRT removes them again.
 
+use rustc_hash::FxHashSet;
 use trtforge_layers::{Layer, LayerKind, Network};
 
-/// Puts an Identity layer after each such output. TensorRT removes it once it has the nesting.
+/// The builder loses a tensor's type ("myelinTypeNone") if it is several outputs of a branch.
+pub(super) fn give_each_its_own_tensor(network: &mut Network) {
+    let mut is_taken = FxHashSet::default();
+    for mut layer in std::mem::take(&mut network.layers) {
+        let is_output = matches!(layer.kind, LayerKind::ConditionalOutput(_));
+        for input in layer.inputs.iter_mut().flatten().filter(|_| is_output) {
+            if !is_taken.insert(*input) {
+                let copy = network.add_tensor(network[*input].clone());
+                let inputs = vec![Some(std::mem::replace(input, copy))];
+                let (kind, source) = (LayerKind::Identity, layer.source.clone());
+                network.layers.push(Layer { kind, inputs, outputs: vec![copy], source });
+            }
+        }
+        network.layers.push(layer);
+    }
+}
+
+/// The builder fails ("No nesting relationship") if a loop's body directly reads the output of an
+/// earlier loop or conditional.
 pub(super) fn separate_from_their_readers(network: &mut Network) {
     if network.boundaries().len() < 2 {
         return;

@@ -113,7 +113,8 @@ impl Dim {
             min.unsigned_abs().max(max.unsigned_abs()).max(1) as f64
         };
         let of_term = |term: &Term| {
-            term.coefficient.unsigned_abs() as f64 * term.factors.iter().map(of_atom).product::<f64>()
+            term.coefficient.unsigned_abs() as f64
+                * term.factors.iter().map(of_atom).product::<f64>()
         };
         self.terms().iter().map(of_term).sum()
     }

@@ -1,0 +1,62 @@
+//! With dynamic shapes, the builder fails on a conditional if it finds the condition to be constant
+//! ("def_tactic_desc"). So conditions are folded first.
+
+use trtforge_layers::{ElementWiseOperation, TripLimit};
+use trtforge_tensor::DType;
+
+use crate::{Builder, Result, Value};
+
+impl Builder {
+    /// `false and x`, and `true or x`.
+    pub(crate) fn decided_logic(
+        &self,
+        operation: ElementWiseOperation,
+        [a, b]: [&Value; 2],
+    ) -> Option<Result<Value>> {
+        let decisive = match operation {
+            _ if a.dtype != DType::Bool || b.dtype != DType::Bool => return None,
+            ElementWiseOperation::And => 0.0,
+            ElementWiseOperation::Or => 1.0,
+            _ => return None,
+        };
+        let (known, other) = [(a, b), (b, a)].into_iter().find(|(own, _)| own.is_all(decisive))?;
+        Some(self.expand(known, other.shape()))
+    }
+
+    /// A selection by a uniform constant, or between a value and itself.
+    pub(crate) fn decided_choice(
+        &self,
+        [condition, then, otherwise]: [&Value; 3],
+    ) -> Option<Result<Value>> {
+        let (chosen, other) = match () {
+            _ if condition.dtype != DType::Bool || then.dtype != otherwise.dtype => return None,
+            _ if condition.is_all(1.0) || then == otherwise => (then, otherwise),
+            _ if condition.is_all(0.0) => (otherwise, then),
+            _ => return None,
+        };
+        Some(self.expand(chosen, other.shape()).and_then(|x| self.expand(&x, condition.shape())))
+    }
+
+    /// The builder also fails ("ssa.cpp") on a condition that is computed from data, beside an output
+    /// that only rearranges an input to a computed dimension. A loop in between prevents that.
+    pub(crate) fn buildable_condition(&self, condition: &Value) -> Result<Value> {
+        let has_dynamic_input = {
+            let network = &self.emitter.borrow().network;
+            network.inputs.iter().any(|port| network[port.tensor].fixed_shape().is_none())
+        };
+        let is_outermost = self.open_regions.get() == 0 && !self.is_sketch();
+        match has_dynamic_input && is_outermost && self.producer(condition).is_some() {
+            true => self.through_loop(condition),
+            false => Ok(condition.clone()),
+        }
+    }
+
+    /// The same value, as the result of a loop that does nothing.
+    pub(crate) fn through_loop(&self, x: &Value) -> Result<Value> {
+        let once = self.repeat();
+        once.limit(TripLimit::Count, &Value::from_dim(1))?;
+        let state = once.recurrence(x)?;
+        once.update(&state, &state)?;
+        once.last(&state)
+    }
+}
