@@ -2,27 +2,30 @@
 
 use std::fmt;
 
-use trtforge_layers::ActivationType::{HardSigmoid, Sigmoid, Softsign, Tanh};
-use trtforge_layers::ElementWiseOperation::{Div, FloorDiv, Pow, Prod};
+use trtforge_layers::ElementWiseOperation::{Div, FloorDiv, Pow, Prod, Sub, Sum};
 use trtforge_layers::UnaryOperation::{
     Abs, Ceil, Cos, Erf, Floor, IsInf, IsNan, Neg, Round, Sign, Sin,
 };
 use trtforge_layers::{Layer, LayerKind, Network, ReduceOperation, TensorId};
-use trtforge_tensor::{DType, Tensor};
+use trtforge_tensor::DType;
 
-use crate::{Policy, largest_finite};
+use crate::bounds::{Sizes, is_bounded};
+use crate::scaling::{Evidence, Exponents, Operand, SMALLEST_NORMAL, Scaler};
+use crate::{Policy, is_product, needs};
 
-/// Below this, float16 has few digits left. An epsilon would vanish.
-const SMALLEST_NORMAL: f32 = 6.2e-5;
 /// A smaller table is not worth a rounding.
 const SMALLEST_TABLE: usize = 4096;
+/// Adding something this many times larger leaves a 16-bit number almost no digits.
+const ABSORBING_RATIO: f64 = 256.0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Reason {
     Pinned,
     OutOfRange,
+    Offset,
     Statistics,
     Unbounded,
+    SmallValues,
     Positions,
     Rounded,
     Quantized,
@@ -32,9 +35,11 @@ impl fmt::Display for Reason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Pinned => "an option pins it",
-            Self::OutOfRange => "it has a constant or a calibrated value beyond the 16-bit range",
+            Self::OutOfRange => "its values or constants may be beyond the 16-bit range",
+            Self::Offset => "it adds a mask or an offset that would swallow 16-bit values",
             Self::Statistics => "it sums or normalizes many elements",
             Self::Unbounded => "it is a power, a quotient or another function that can overflow",
+            Self::SmallValues => "a logarithm or a division needs its small values",
             Self::Positions => "it computes on integers, lengths or positions",
             Self::Rounded => "its result becomes an integer or a coordinate",
             Self::Quantized => "it is quantized",
@@ -44,7 +49,7 @@ impl fmt::Display for Reason {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Choice {
-    Narrow,
+    Narrow(Exponents, Evidence),
     Keep(Reason),
     /// Its operands are in float32 anyway, or it has none that are floats.
     Leave,
@@ -53,134 +58,140 @@ pub(crate) enum Choice {
 /// What a tensor is to its readers. Of several, the last one here counts.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Class {
-    /// A constant or a float32 result that 16 bits can hold.
-    Fits,
+    /// A constant or a float32 result.
+    Plain,
     Narrow,
-    /// Elementwise readers stay in float32. A product, whose operands are of ordinary size, does not.
+    /// It needs its digits, as a loop's running sum does. So elementwise readers stay in float32,
+    /// and only a product may round it.
     Delicate,
-    /// No reader may narrow it.
-    Huge,
 }
 
 #[derive(Clone, Copy)]
 struct Facts {
     class: Class,
-    is_constant: bool,
+    operand: Operand,
+    /// Whether it is computed from constants alone.
+    is_fixed: bool,
     /// Whether it derives from float inputs or from weights that are looked up.
     is_data: bool,
     is_dequantized: bool,
 }
 
-fn is_product(kind: &LayerKind) -> bool {
-    matches!(
-        kind,
-        LayerKind::Attention(_)
-            | LayerKind::Convolution(_)
-            | LayerKind::Deconvolution(_)
-            | LayerKind::MatrixMultiply(..)
-    )
+struct Chooser<'c> {
+    network: &'c Network,
+    policy: &'c Policy,
+    sizes: &'c Sizes,
+    /// For each tensor, why its readers need it in float32.
+    needs: Vec<Option<Reason>>,
+    is_score: Vec<bool>,
+    facts: Vec<Facts>,
 }
 
-/// Whether the result is of ordinary size, whatever the input's.
-fn is_bounded(kind: &LayerKind) -> bool {
-    use LayerKind::*;
-    matches!(
-        kind,
-        Activation { function: HardSigmoid | Sigmoid | Softsign | Tanh, .. }
-            | Normalization { .. }
-            | SoftMax { .. }
-            | Unary(Cos | Erf | Sign | Sin)
-    )
-}
-
-fn class_of(tensor: &Tensor, policy: &Policy) -> Class {
-    match largest_finite(tensor) {
-        size if size > policy.limit() => Class::Huge,
-        size if size > 0.0 && size < SMALLEST_NORMAL => Class::Delicate,
-        _ => Class::Fits,
+pub(crate) fn choose(network: &Network, policy: &Policy, sizes: &Sizes) -> Vec<Choice> {
+    let operand =
+        Operand { size: Default::default(), held: None, is_constant: false, measured: None };
+    let of_input = Facts {
+        class: Class::Plain,
+        operand,
+        is_fixed: false,
+        is_data: true,
+        is_dequantized: false,
+    };
+    let mut facts = vec![of_input; network.tensors.len()];
+    for port in &network.inputs {
+        let own = &mut facts[port.tensor.index()];
+        own.operand.size = sizes[port.tensor];
+        own.operand.measured = policy.samples.inputs.get(&port.name).copied().map(f64::from);
+        if policy.narrows_ports {
+            (own.class, own.operand.held) = (Class::Narrow, Some(0));
+        }
     }
+    let (needs, is_score) = (needs::float32_needs(network), needs::scores(network));
+    let mut chooser = Chooser { network, policy, sizes, needs, is_score, facts };
+    network.layers.iter().map(|layer| chooser.choose(layer)).collect()
 }
 
-/// The tensors that are rounded or used as coordinates, back to the product that they come from.
-fn needed_exactly(network: &Network) -> Vec<bool> {
-    let mut is_needed = vec![false; network.tensors.len()];
-    for layer in network.layers.iter().rev() {
-        let inputs = match &layer.kind {
-            LayerKind::Cast(to) if to.is_integer() => &layer.inputs[..],
-            LayerKind::Unary(Ceil | Floor | Round) | LayerKind::ElementWise(FloorDiv) => {
-                &layer.inputs[..]
-            }
-            LayerKind::GridSample { .. } => &layer.inputs[1..],
-            kind if !is_product(kind) && layer.outputs.iter().any(|id| is_needed[id.index()]) => {
-                &layer.inputs[..]
-            }
-            _ => &[],
-        };
-        inputs
+impl Chooser<'_> {
+    /// The facts of the layer's float32 operands, without an attention's mask.
+    fn read(&self, layer: &Layer) -> Vec<Facts> {
+        let count =
+            if matches!(layer.kind, LayerKind::Attention(_)) { 3 } else { layer.inputs.len() };
+        let floats = layer.inputs[..count]
             .iter()
             .flatten()
-            .filter(|&&id| network[id].dtype == DType::Float32)
-            .for_each(|id| is_needed[id.index()] = true);
+            .filter(|&&id| self.network[id].dtype == DType::Float32);
+        floats.map(|id| self.facts[id.index()]).collect()
     }
-    is_needed
-}
 
-/// Why a layer needs float32, whatever it reads.
-fn own_reason(layer: &Layer, facts: &[Facts]) -> Option<Reason> {
-    use LayerKind::*;
-    let is_constant =
-        |index: usize| layer.inputs[index].is_some_and(|id| facts[id.index()].is_constant);
-    match &layer.kind {
-        Reduce { operation: ReduceOperation::Max | ReduceOperation::Min, .. }
-        | Unary(Abs | Erf | IsInf | IsNan | Neg | Sign) => None,
-        Cumulative { .. } | Lrn { .. } | Normalization { .. } | Reduce { .. } => {
-            Some(Reason::Statistics)
+    /// Why a layer needs float32, whatever it reads.
+    fn own_reason(&self, layer: &Layer) -> Option<Reason> {
+        use LayerKind::*;
+        let is_fixed =
+            |index: usize| layer.inputs[index].is_some_and(|id| self.facts[id.index()].is_fixed);
+        let is_representable = |number: f32| {
+            number == 0.0
+                || self.policy.dtype == DType::BFloat16
+                || (SMALLEST_NORMAL..=65504.0).contains(&number.abs().into())
+        };
+        match &layer.kind {
+            _ if self.policy.pinned.contains(&*layer.source) => Some(Reason::Pinned),
+            Reduce { operation: ReduceOperation::Max | ReduceOperation::Min, .. }
+            | Unary(Abs | Erf | IsInf | IsNan | Neg | Sign) => None,
+            Activation { alpha, beta, .. }
+                if !(is_representable(alpha.0) && is_representable(beta.0)) =>
+            {
+                Some(Reason::OutOfRange)
+            }
+            Cumulative { .. } | Lrn { .. } | Normalization { .. } | Reduce { .. } => {
+                Some(Reason::Statistics)
+            }
+            ElementWise(Div) if !is_fixed(1) => Some(Reason::Unbounded),
+            ElementWise(Prod) if layer.inputs[0] == layer.inputs[1] => Some(Reason::Unbounded),
+            Unary(Ceil | Floor | Round) | ElementWise(FloorDiv) | GridSample { .. } => {
+                Some(Reason::Rounded)
+            }
+            Unary(Cos | Sin) => Some(Reason::Positions),
+            ElementWise(Pow) | Unary(_) => Some(Reason::Unbounded),
+            Dequantize { .. } | Quantize { .. } => Some(Reason::Quantized),
+            _ => None,
         }
-        ElementWise(Div) if !is_constant(1) => Some(Reason::Unbounded),
-        ElementWise(Prod) if layer.inputs[0] == layer.inputs[1] => Some(Reason::Unbounded),
-        Unary(Ceil | Floor | Round) | ElementWise(FloorDiv) | GridSample { .. } => {
-            Some(Reason::Rounded)
-        }
-        Unary(Cos | Sin) => Some(Reason::Positions),
-        ElementWise(Pow) | Unary(_) => Some(Reason::Unbounded),
-        Dequantize { .. } | Quantize { .. } => Some(Reason::Quantized),
-        _ => None,
     }
-}
 
-pub(crate) fn choose(network: &Network, policy: &Policy) -> Vec<Choice> {
-    use LayerKind::*;
-    let is_float = |id: &&TensorId| network[**id].dtype == DType::Float32;
-    let (is_needed, unknown) = (
-        needed_exactly(network),
-        Facts { class: Class::Fits, is_constant: false, is_data: true, is_dequantized: false },
-    );
-    let mut facts = vec![unknown; network.tensors.len()];
-    if policy.narrows_ports {
-        network.inputs.iter().for_each(|port| facts[port.tensor.index()].class = Class::Narrow);
+    /// A sum with an offset or a mask that would swallow the 16-bit operand. A mask that is an input
+    /// holds huge numbers, whatever is assumed of inputs.
+    fn absorbs(&self, layer: &Layer, read: &[Facts]) -> bool {
+        let is_offset = |large: &Facts, small: &Facts| {
+            (large.is_fixed || !large.is_data)
+                && large.operand.size.usual > small.operand.size.usual * ABSORBING_RATIO
+        };
+        let may_be_mask = |own: &Facts| {
+            self.is_score[layer.outputs[0].index()] && own.operand.size.depth == Some(0)
+        };
+        let swallows = |large: &Facts, small: &Facts| {
+            large.class != Class::Narrow && (is_offset(large, small) || may_be_mask(large))
+        };
+        matches!(layer.kind, LayerKind::ElementWise(Sub | Sum) | LayerKind::Select)
+            && matches!(read, [a, b] if swallows(a, b) || swallows(b, a))
     }
-    let choose_for = |layer: &Layer| {
-        let (kind, is_product) = (&layer.kind, is_product(&layer.kind));
-        // An attention's mask is clamped into the range instead.
-        let operands =
-            &layer.inputs[..if matches!(kind, Attention(_)) { 3 } else { layer.inputs.len() }];
-        let read: Vec<Facts> =
-            operands.iter().flatten().filter(is_float).map(|id| facts[id.index()]).collect();
-        let weights = kind.weights().into_iter().filter(|tensor| tensor.dtype() == DType::Float32);
-        let overflows = policy.overflowing.contains(&*layer.source).then_some(Class::Huge);
-        let class = read
-            .iter()
-            .map(|own| own.class)
-            .chain(weights.map(|tensor| class_of(tensor, policy)))
-            .chain(overflows)
-            .max()
-            .unwrap_or(Class::Fits);
-        let is_lookup = matches!(kind, Gather { .. })
-            && read.first().is_some_and(|table| table.is_constant)
-            && layer.inputs[0]
-                .and_then(|id| network[id].fixed_shape())
-                .is_some_and(|shape| shape.iter().product::<usize>() >= SMALLEST_TABLE);
-        let source_type = layer.inputs.first().copied().flatten().map(|id| network[id].dtype);
+
+    fn is_lookup(&self, layer: &Layer) -> bool {
+        let is_table = |id: TensorId| {
+            let ty = &self.network[id];
+            ty.dtype == DType::Float32
+                && self.facts[id.index()].is_fixed
+                && ty
+                    .fixed_shape()
+                    .is_some_and(|shape| shape.iter().product::<usize>() >= SMALLEST_TABLE)
+        };
+        matches!(layer.kind, LayerKind::Gather { .. }) && layer.inputs[0].is_some_and(is_table)
+    }
+
+    fn choose(&mut self, layer: &Layer) -> Choice {
+        use LayerKind::*;
+        let (kind, read) = (&layer.kind, self.read(layer));
+        let (is_product, is_lookup) = (is_product(kind), self.is_lookup(layer));
+        let class = read.iter().map(|own| own.class).max().unwrap_or(Class::Plain);
+        let source_type = layer.inputs.first().copied().flatten().map(|id| self.network[id].dtype);
         let is_data = is_lookup
             || kind.region().is_some()
             || read.iter().any(|own| own.is_data)
@@ -188,52 +199,79 @@ pub(crate) fn choose(network: &Network, policy: &Policy) -> Vec<Choice> {
                 && source_type
                     .is_some_and(|own| own.is_float() || (own.bits() == 8 && own != DType::Bool)));
         let is_dequantized = read.iter().any(|own| own.is_dequantized);
-        let reason = match own_reason(layer, &facts) {
-            _ if policy.pinned.contains(&*layer.source) => Some(Reason::Pinned),
-            _ if class == Class::Huge => Some(Reason::OutOfRange),
-            _ if is_product && is_dequantized => Some(Reason::Quantized),
-            None if layer.outputs.iter().any(|id| is_needed[id.index()]) && !is_lookup => {
-                Some(Reason::Rounded)
-            }
-            None if !is_data
-                && (is_product || class == Class::Delicate)
-                && !read.iter().all(|own| own.is_constant) =>
-            {
-                Some(Reason::Positions)
-            }
-            reason => reason,
-        };
+        let needed =
+            layer.outputs.iter().find_map(|id| self.needs[id.index()]).filter(|_| !is_lookup);
+        let on_positions = !is_data
+            && (is_product || class == Class::Delicate)
+            && !read.iter().all(|own| own.is_fixed);
+        let reason = (self.own_reason(layer))
+            .or((is_product && is_dequantized).then_some(Reason::Quantized))
+            .or(needed)
+            .or(on_positions.then_some(Reason::Positions));
         let choice = match (kind, reason) {
             _ if read.is_empty() || kind.region().is_some() => Choice::Leave,
             (Cast(_) | Shape | TopK { .. }, _) => Choice::Leave,
             (_, Some(reason)) => Choice::Keep(reason),
-            _ if is_product || class == Class::Narrow || (is_lookup && class == Class::Fits) => {
-                Choice::Narrow
+            _ if !(is_product || is_lookup || class == Class::Narrow) => Choice::Leave,
+            _ if self.absorbs(layer, &read) => Choice::Keep(Reason::Offset),
+            _ => {
+                let (network, policy, sizes) = (self.network, self.policy, self.sizes);
+                let operand = &|id: TensorId| self.facts[id.index()].operand;
+                match (Scaler {
+                    network,
+                    policy,
+                    sizes,
+                    operand,
+                    layer,
+                    accepts: Default::default(),
+                })
+                .scale()
+                {
+                    Some((exponents, evidence)) => Choice::Narrow(exponents, evidence),
+                    None => Choice::Keep(Reason::OutOfRange),
+                }
             }
-            _ => Choice::Leave,
         };
-        let is_constant = kind.region().is_none()
-            && layer.inputs.iter().flatten().all(|id| facts[id.index()].is_constant);
-        let class = match (choice, kind) {
-            (Choice::Narrow, _) => Class::Narrow,
-            _ if overflows.is_some() => Class::Huge,
-            _ if is_bounded(kind) => Class::Fits,
-            (_, Cast(_)) if source_type.is_some_and(|own| own.is_integer() && own.bits() > 8) => {
-                Class::Delicate
-            }
-            (_, Fill(_))
-            | (Choice::Keep(Reason::Statistics | Reason::Unbounded | Reason::Rounded), _) => {
-                class.max(Class::Delicate)
-            }
-            _ if class == Class::Narrow => Class::Fits,
-            _ => class,
-        };
+        let is_fixed = kind.region().is_none()
+            && layer.inputs.iter().flatten().all(|id| self.facts[id.index()].is_fixed);
         let is_dequantized = matches!(kind, Dequantize { .. })
-            || (is_dequantized && (is_constant || matches!(kind, Shuffle(_) | Slice(_))));
-        layer.outputs.iter().for_each(|id| {
-            facts[id.index()] = Facts { class, is_constant, is_data, is_dequantized }
-        });
+            || (is_dequantized && (is_fixed || matches!(kind, Shuffle(_) | Slice(_))));
+        for &id in &layer.outputs {
+            let size = self.sizes[id];
+            let class = match (choice, kind) {
+                (Choice::Narrow(..), _) => Class::Narrow,
+                _ if is_bounded(kind) => Class::Plain,
+                (_, Constant(_)) if size.bound > 0.0 && size.bound < SMALLEST_NORMAL => {
+                    Class::Delicate
+                }
+                (_, Cast(_))
+                    if source_type.is_some_and(|own| own.is_integer() && own.bits() > 8) =>
+                {
+                    Class::Delicate
+                }
+                (_, Recurrence(_)) if layer.inputs.get(1) != Some(&Some(id)) => Class::Delicate,
+                (_, Fill(_))
+                | (
+                    Choice::Keep(
+                        Reason::Offset | Reason::Statistics | Reason::Unbounded | Reason::Rounded,
+                    ),
+                    _,
+                ) => Class::Delicate,
+                _ if class == Class::Narrow => Class::Plain,
+                _ => class,
+            };
+            let operand = Operand {
+                size,
+                held: if let Choice::Narrow(exponents, _) = choice {
+                    Some(exponents.result)
+                } else {
+                    None
+                },
+                is_constant: matches!(kind, Constant(_)),
+                measured: self.policy.measured(&layer.source).filter(|_| !is_fixed),
+            };
+            self.facts[id.index()] = Facts { class, operand, is_fixed, is_data, is_dequantized };
+        }
         choice
-    };
-    network.layers.iter().map(choose_for).collect()
+    }
 }

@@ -1,102 +1,144 @@
-//! Changes the layers' types, with one cast for each tensor that is read in the other type.
+//! Changes the layers' types, with one conversion for each tensor and format that it is read in.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use trtforge_layers::{ElementWiseOperation, Layer, LayerKind, Network, TensorId, TensorType};
+use trtforge_layers::{ElementWiseOperation, Layer, LayerKind, Network, Operand, TensorId, infer};
 use trtforge_tensor::{DType, Tensor};
 
 use crate::Policy;
+use crate::bounds::Sizes;
 use crate::choose::Choice;
+use crate::masks::Mask;
 
-struct Rewriter<'n> {
-    network: &'n mut Network,
-    policy: &'n Policy,
-    /// Which tensors were float32 to begin with.
-    was_float32: Vec<bool>,
-    constants: HashMap<TensorId, Tensor>,
-    /// Each tensor's copy in the other type.
-    casts: HashMap<TensorId, TensorId>,
-    masks: HashMap<TensorId, TensorId>,
+/// How a tensor that was float32 is held: in this type, multiplied by `2^exponent`.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Format {
+    dtype: DType,
+    exponent: i32,
 }
 
-pub(crate) fn rewrite(network: &mut Network, choices: &[Choice], policy: &Policy) {
+impl Format {
+    pub const FLOAT32: Self = Self { dtype: DType::Float32, exponent: 0 };
+
+    fn of_weights(self, tensor: &Tensor) -> Tensor {
+        if self.exponent == 0 {
+            return tensor.cast(self.dtype);
+        }
+        let factor = 2f32.powi(self.exponent);
+        Tensor::from_f32(
+            self.dtype,
+            tensor.shape(),
+            tensor.to_f32().iter().map(|own| own * factor).collect(),
+        )
+    }
+}
+
+pub(crate) struct Rewriter<'n> {
+    pub network: &'n mut Network,
+    pub policy: &'n Policy,
+    pub sizes: &'n Sizes,
+    /// For each tensor that was float32 to begin with, or stands for one.
+    formats: HashMap<TensorId, Format>,
+    constants: HashMap<TensorId, Tensor>,
+    conversions: HashMap<(TensorId, Format), TensorId>,
+    pub masks: HashMap<TensorId, Mask>,
+}
+
+pub(crate) fn rewrite(network: &mut Network, policy: &Policy, sizes: &Sizes, choices: &[Choice]) {
     let (layers, mut outputs) =
         (std::mem::take(&mut network.layers), std::mem::take(&mut network.outputs));
-    let was_float32: Vec<_> = network.tensors.iter().map(|ty| ty.dtype == DType::Float32).collect();
-    let port_type = if policy.narrows_ports { policy.dtype } else { DType::Float32 };
-    for port in network.inputs.iter().filter(|port| was_float32[port.tensor.index()]) {
-        network.tensors[port.tensor.index()].dtype = port_type;
-    }
-    let mut rewriter = Rewriter {
-        network,
-        policy,
-        was_float32,
-        constants: HashMap::new(),
-        casts: HashMap::new(),
-        masks: HashMap::new(),
-    };
+    let inputs: Vec<_> = network.inputs.iter().map(|port| port.tensor).collect();
+    let (formats, constants, conversions, masks) = Default::default();
+    let mut rewriter = Rewriter { network, policy, sizes, formats, constants, conversions, masks };
+    let of_ports = if policy.narrows_ports { rewriter.half(0) } else { Format::FLOAT32 };
+    inputs.into_iter().for_each(|id| rewriter.change(id, of_ports));
     let mut recurrences = Vec::new();
-    for (layer, &choice) in layers.into_iter().zip(choices) {
+    for (mut layer, &choice) in layers.into_iter().zip(choices) {
         let is_recurrence = matches!(layer.kind, LayerKind::Recurrence(_));
+        let next = layer.inputs.pop_if(|_| is_recurrence).flatten();
         rewriter.add(layer, choice);
-        recurrences.extend(is_recurrence.then(|| rewriter.network.layers.len() - 1));
+        recurrences.extend(next.map(|next| (rewriter.network.layers.len() - 1, next)));
     }
-    // A recurrence's next value is computed after it, so its type is known only now.
-    for index in recurrences {
-        let Layer { inputs, source, .. } = rewriter.network.layers[index].clone();
-        rewriter.network.layers[index].inputs = inputs
-            .iter()
-            .map(|id| id.map(|id| rewriter.in_type(id, DType::Float32, &source)))
-            .collect();
+    // A recurrence's next value is computed after it, so its format is known only now.
+    for (index, next) in recurrences {
+        let next = rewriter.in_format(
+            next,
+            Format::FLOAT32,
+            &rewriter.network.layers[index].source.clone(),
+        );
+        rewriter.network.layers[index].inputs.push(Some(next));
     }
     for port in &mut outputs {
-        port.tensor = rewriter.in_type(port.tensor, port_type, &port.name.as_str().into());
+        port.tensor = rewriter.in_format(port.tensor, of_ports, &port.name.as_str().into());
     }
     network.outputs = outputs;
     network.remove_dead_layers();
 }
 
 impl Rewriter<'_> {
+    pub fn half(&self, exponent: i32) -> Format {
+        Format { dtype: self.policy.dtype, exponent }
+    }
+
+    /// Gives a tensor this format, if it is float32.
+    fn change(&mut self, id: TensorId, format: Format) {
+        if self.network[id].dtype == DType::Float32 {
+            self.network.tensors[id.index()].dtype = format.dtype;
+            self.formats.insert(id, format);
+        }
+    }
+
+    /// Notes the format of a new tensor.
+    pub fn holding(&mut self, id: TensorId, format: Format) -> TensorId {
+        self.formats.insert(id, format);
+        id
+    }
+
     fn add(&mut self, mut layer: Layer, choice: Choice) {
-        let dtype = if choice == Choice::Narrow { self.policy.dtype } else { DType::Float32 };
-        if let (LayerKind::Attention(_), Choice::Narrow, Some(Some(mask))) =
-            (&layer.kind, choice, layer.inputs.get_mut(3))
-        {
-            *mask = self.clamped(*mask, &layer.source);
-        }
-        for id in layer.inputs.iter_mut().flatten() {
-            let takes_either = layer.kind == LayerKind::Shape;
-            *id = if takes_either { *id } else { self.in_type(*id, dtype, &layer.source) };
-        }
-        if let LayerKind::Constant(tensor) = &layer.kind {
-            self.constants.insert(layer.outputs[0], tensor.clone());
-        }
-        if choice == Choice::Narrow {
-            let weights = match &mut layer.kind {
-                LayerKind::Convolution(own) | LayerKind::Deconvolution(own) => {
-                    vec![&mut own.kernel, &mut own.bias]
-                }
-                LayerKind::Scale { scale, shift, .. } => vec![scale, shift],
-                _ => Vec::new(),
-            };
-            weights.into_iter().flatten().for_each(|tensor| *tensor = tensor.cast(dtype));
-            for id in layer.outputs.iter().filter(|id| self.was_float32[id.index()]) {
-                self.network.tensors[id.index()].dtype = dtype;
+        let (dtype, is_attention) =
+            (self.policy.dtype, matches!(layer.kind, LayerKind::Attention(_)));
+        // `None` is the result.
+        let format = |input: Option<usize>| match (choice, input) {
+            (Choice::Narrow(..), Some(3)) if is_attention => Format { dtype, exponent: 0 },
+            (Choice::Narrow(own, _), _) => {
+                Format { dtype, exponent: input.map_or(own.result, |index| own.of_input(index)) }
             }
+            _ => Format::FLOAT32,
+        };
+        if is_attention && format(None) != Format::FLOAT32 {
+            self.fit_mask(&mut layer, format(Some(0)));
         }
+        for (index, input) in
+            layer.inputs.iter_mut().enumerate().filter(|_| layer.kind != LayerKind::Shape)
+        {
+            *input = input.map(|id| self.in_format(id, format(Some(index)), &layer.source));
+        }
+        let weights = match &mut layer.kind {
+            LayerKind::Constant(tensor) => {
+                self.constants.insert(layer.outputs[0], tensor.clone());
+                Vec::new()
+            }
+            _ if format(None) == Format::FLOAT32 => Vec::new(),
+            LayerKind::Convolution(own) | LayerKind::Deconvolution(own) => {
+                vec![&mut own.kernel, &mut own.bias]
+            }
+            LayerKind::Scale { scale, shift, .. } => vec![scale, shift],
+            _ => Vec::new(),
+        };
+        for (index, tensor) in weights.into_iter().enumerate() {
+            *tensor = tensor.as_ref().map(|own| format(Some(index + 1)).of_weights(own));
+        }
+        layer.outputs.iter().for_each(|&id| self.change(id, format(None)));
         self.network.layers.push(layer);
     }
 
-    fn emit(
-        &mut self,
-        kind: LayerKind,
-        inputs: &[TensorId],
-        ty: TensorType,
-        source: &Arc<str>,
-    ) -> TensorId {
-        self.was_float32.push(true);
-        let output = self.network.add_tensor(ty);
+    pub fn emit(&mut self, kind: LayerKind, inputs: &[TensorId], source: &Arc<str>) -> TensorId {
+        let operand =
+            |&id: &TensorId| Some(Operand { ty: self.network[id].clone(), elements: None });
+        let types = infer(&kind, &inputs.iter().map(operand).collect::<Vec<_>>());
+        let output =
+            self.network.add_tensor(types.expect("the operands were made to fit").remove(0));
         let inputs = inputs.iter().copied().map(Some).collect();
         self.network.layers.push(Layer {
             kind,
@@ -104,43 +146,39 @@ impl Rewriter<'_> {
             outputs: vec![output],
             source: source.clone(),
         });
+        self.change(output, Format::FLOAT32);
         output
     }
 
-    fn in_type(&mut self, id: TensorId, dtype: DType, source: &Arc<str>) -> TensorId {
-        if !self.was_float32[id.index()] || self.network[id].dtype == dtype {
-            return id;
-        }
-        if let Some(&cast) = self.casts.get(&id) {
-            return cast;
-        }
-        let ty = TensorType { dtype, ..self.network[id].clone() };
-        let cast = match self.constants.get(&id) {
-            Some(tensor) => self.emit(LayerKind::Constant(tensor.cast(dtype)), &[], ty, source),
-            None => self.emit(LayerKind::Cast(dtype), &[id], ty, source),
-        };
-        *self.casts.entry(id).or_insert(cast)
+    /// A float32 constant that broadcasts to any tensor of this rank.
+    pub fn number(&mut self, number: f32, rank: usize, source: &Arc<str>) -> TensorId {
+        self.emit(LayerKind::Constant(Tensor::new(&vec![1; rank], vec![number])), &[], source)
     }
 
-    /// A mask's huge numbers would become infinite, and a row of those gives NaN.
-    fn clamped(&mut self, mask: TensorId, source: &Arc<str>) -> TensorId {
-        let ty = self.network[mask].clone();
-        if ty.dtype != DType::Float32 {
-            return mask;
+    /// Scales in float32, where that neither overflows nor rounds.
+    pub fn in_format(&mut self, id: TensorId, to: Format, source: &Arc<str>) -> TensorId {
+        let Some(&from) = self.formats.get(&id).filter(|&&from| from != to) else { return id };
+        if let Some(&done) = self.conversions.get(&(id, to)) {
+            return done;
         }
-        if let Some(&clamped) = self.masks.get(&mask) {
-            return clamped;
-        }
-        let floor =
-            Tensor::from_f32(DType::Float32, &vec![1; ty.shape.len()], vec![-self.policy.limit()]);
-        let floor =
-            self.emit(LayerKind::Constant(floor.clone()), &[], TensorType::of(&floor), source);
-        let clamped = self.emit(
-            LayerKind::ElementWise(ElementWiseOperation::Max),
-            &[mask, floor],
-            ty,
-            source,
-        );
-        *self.masks.entry(mask).or_insert(clamped)
+        let scaled = |own: &mut Self, id: TensorId, exponent: i32| match exponent {
+            0 => id,
+            _ => {
+                let factor = own.number(2f32.powi(exponent), own.network[id].shape.len(), source);
+                own.emit(LayerKind::ElementWise(ElementWiseOperation::Prod), &[id, factor], source)
+            }
+        };
+        let converted = if let Some(tensor) = self.constants.get(&id) {
+            self.emit(LayerKind::Constant(to.of_weights(tensor)), &[], source)
+        } else if to == Format::FLOAT32 {
+            let wide = self.emit(LayerKind::Cast(to.dtype), &[id], source);
+            scaled(self, wide, -from.exponent)
+        } else {
+            let wide = self.in_format(id, Format::FLOAT32, source);
+            let wide = scaled(self, wide, to.exponent);
+            self.emit(LayerKind::Cast(to.dtype), &[wide], source)
+        };
+        self.conversions.insert((id, to), converted);
+        self.holding(converted, to)
     }
 }

@@ -26,6 +26,29 @@ impl Compiled {
     /// The total and each node's share, at the inputs' OPT shapes. Shared weights count once, for
     /// the first node that uses them.
     pub fn static_costs(&self) -> (StaticCost, Vec<(&str, StaticCost)>) {
+        static_costs(&self.network, &self.optimal_values())
+    }
+
+    /// The FLOPs of the matmuls, convolutions and attention layers in 16 bits, and of them all.
+    pub fn product_flops(&self) -> [u64; 2] {
+        use LayerKind::*;
+        let (network, value_of, mut flops) = (&self.network, self.optimal_values(), [0u64; 2]);
+        for layer in &network.layers {
+            if matches!(
+                layer.kind,
+                Attention(_) | Convolution(_) | Deconvolution(_) | MatrixMultiply(..)
+            ) {
+                let own =
+                    cost_of(network, layer, &|dim| dim.evaluate(&value_of).max(0) as u64).flops;
+                let first = usize::from(network[layer.outputs[0]].dtype.bits() > 16);
+                flops[first..].iter_mut().for_each(|total| *total = total.saturating_add(own));
+            }
+        }
+        flops
+    }
+
+    /// Each symbol's value at the inputs' OPT shapes.
+    fn optimal_values(&self) -> impl Fn(&Symbol) -> i64 {
         let mut optimal = HashMap::new();
         for (port, input) in self.network.inputs.iter().zip(&self.profile.inputs) {
             let lengths = self.network[port.tensor].shape.iter().zip(&input.lengths);
@@ -36,14 +59,13 @@ impl Compiled {
         }
         let values: HashMap<_, _> =
             self.profile.inputs.iter().flat_map(Input::named_values).collect();
-        let value_of = |symbol: &Symbol| {
+        move |symbol: &Symbol| {
             optimal
                 .get(symbol)
                 .copied()
                 .or_else(|| Some(values.get(symbol.name()?)?.opt))
                 .unwrap_or(1)
-        };
-        static_costs(&self.network, &value_of)
+        }
     }
 }
 

@@ -10,7 +10,8 @@ use trtforge_precision::Policy;
 use trtforge_runtime::override_defaults;
 
 use super::Environment;
-use super::precision::{self, Kept};
+use super::precision::{self, Narrowed};
+use super::terminal::note;
 use crate::{Compiled, Model, Options, Profile, Selection, Unbounded};
 
 #[derive(clap::Args, Default)]
@@ -27,6 +28,8 @@ pub struct Args {
     /// Made when the model is first read, since calibrating is slow.
     #[arg(skip)]
     policy: OnceCell<Option<Policy>>,
+    #[arg(skip)]
+    has_narrowed: OnceCell<()>,
     #[command(flatten)]
     pub cache: super::cache::Args,
     /// Compute float64 tensors in float32, since TensorRT has no float64
@@ -106,11 +109,17 @@ impl Args {
         Ok(model)
     }
 
-    /// Applies `--precision` to a part of the model that was read.
-    pub fn narrow(&self, compiled: &mut Compiled) -> Kept {
+    /// Applies `--precision` to the parts of the model that was read.
+    pub fn narrow<'c>(&self, parts: impl IntoIterator<Item = &'c mut Compiled>) -> Narrowed {
         let _span = tracing::debug_span!("choose precisions").entered();
         let policy = self.policy.get().and_then(Option::as_ref);
-        policy.map(|policy| policy.apply(&mut compiled.network)).unwrap_or_default()
+        policy.map(|policy| Narrowed::of(policy, parts)).unwrap_or_default()
+    }
+
+    /// [`Args::narrow`], which says what it assumed the first time that the model is converted.
+    pub fn narrow_aloud<'c>(&self, parts: impl IntoIterator<Item = &'c mut Compiled>) {
+        let narrowed = self.narrow(parts);
+        self.has_narrowed.get_or_init(|| narrowed.summary().iter().for_each(note));
     }
 
     /// Whether a `--dim` is for the inputs. With `--fallback`, it may bound a length inside the model.
@@ -146,7 +155,7 @@ impl Args {
         let converters = crate::converters()?;
         environment.measure("convert", || {
             let mut compiled = crate::compile(model, profile, self.options(), converters)?;
-            self.narrow(&mut compiled);
+            self.narrow_aloud([&mut compiled]);
             Ok(compiled)
         })
     }

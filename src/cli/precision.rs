@@ -1,16 +1,16 @@
 //! The options for the engine's arithmetic, and calibration.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use trtforge_fallback::{Executor, Plan, standing_for};
 use trtforge_graph::{Node, Selector};
-use trtforge_precision::{Policy, Reason};
+use trtforge_layers::TensorId;
+use trtforge_precision::{Policy, Reason, Report, largest_finite};
 use trtforge_runtime::read_inputs;
 
-use super::model;
+use super::{model, split};
 use crate::{Compiled, DType, Model, Tensor, Unbounded};
 
 #[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]
@@ -20,7 +20,7 @@ pub enum Precision {
     Fp32,
     /// The same, but the GPU may round the operands of float32 products to 10 bits
     Tf32,
-    /// Float16, except where that would overflow or lose integers
+    /// Float16, except where that could overflow, underflow or lose integers
     Fp16,
     /// The same in bfloat16
     Bf16,
@@ -38,7 +38,7 @@ pub struct Args {
         help_heading = "Precision"
     )]
     pub level: Precision,
-    /// Keep in float32 what overflows on these inputs: a folder as for `run`, or a folder of those
+    /// Let what stays small on these inputs into 16 bits too: a folder as for `run`, or a folder of those
     #[arg(long, value_name = "DIR", help_heading = "Precision")]
     calibrate: Option<PathBuf>,
     /// Keep this node in float32; repeat for each
@@ -56,8 +56,40 @@ pub struct Args {
     pub adds_tf32: bool,
 }
 
-/// The nodes that stay in float32, by why.
-pub type Kept = BTreeMap<Reason, Vec<Arc<str>>>;
+/// What `--precision` did to a model.
+#[derive(Default)]
+pub struct Narrowed {
+    pub report: Report,
+    /// The FLOPs of matmuls, convolutions and attention that are in 16 bits, and all of them.
+    pub product_flops: [u64; 2],
+}
+
+impl Narrowed {
+    pub fn of<'c>(policy: &Policy, parts: impl IntoIterator<Item = &'c mut Compiled>) -> Self {
+        let mut narrowed = Self::default();
+        for part in parts {
+            narrowed.report.merge(policy.apply(&mut part.network));
+            for (total, flops) in narrowed.product_flops.iter_mut().zip(part.product_flops()) {
+                *total = total.saturating_add(flops);
+            }
+        }
+        narrowed
+    }
+
+    /// The share of the work that is in 16 bits, and what was assumed for it.
+    pub fn summary(&self) -> Vec<String> {
+        let [half, all] = self.product_flops.map(u128::from);
+        let share = (half * 100).checked_div(all).map(|percent| {
+            let may_gain = percent < 90 && self.report.float32.contains_key(&Reason::OutOfRange);
+            let hint = if may_gain { " With --calibrate, more may be." } else { "" };
+            format!("{percent}% of the FLOPs of matmuls and convolutions are in 16 bits.{hint}")
+        });
+        let assumptions = self.report.assumptions().into_iter();
+        let assumptions =
+            assumptions.map(|(text, names)| format!("Assumed: {text}: {}", split::some_of(&names)));
+        share.into_iter().chain(assumptions).collect()
+    }
+}
 
 impl Args {
     pub fn half_type(&self) -> Option<DType> {
@@ -83,6 +115,9 @@ impl Args {
         let mut policy = Policy {
             pinned: self.pinned(model)?,
             narrows_ports: self.half_io,
+            model_inputs: Some(
+                model.names(&model.graph.inputs).into_iter().map(String::from).collect(),
+            ),
             ..Policy::new(dtype)
         };
         if let Some(folder) = &self.calibrate {
@@ -124,7 +159,7 @@ fn samples(folder: &Path) -> std::io::Result<Vec<PathBuf>> {
     Ok(if folders.is_empty() { vec![folder.to_owned()] } else { folders })
 }
 
-/// Runs the model in float32, and notes the nodes that give or take too large a value.
+/// Runs the model in float32, and notes the largest value of each input and node.
 fn calibrate(
     model: &Model,
     inputs: &[Tensor],
@@ -140,38 +175,35 @@ fn calibrate(
         (standing_for(&compiled), vec![compiled])
     };
     let observed = |number: usize, inputs: &[Tensor]| -> Result<_> {
-        let (compiled, mut too_large) = (&segments[number], HashSet::new());
-        let mut observe =
-            |id, tensor: &Tensor| too_large.extend(policy.overflows(tensor).then_some(id));
+        let (compiled, network) = (&segments[number], &segments[number].network);
+        let mut largest = vec![0f32; network.tensors.len()];
+        let mut is_computed = vec![false; largest.len()];
         let outputs = trtforge_eval::run_observed(
-            &compiled.network,
+            network,
             &compiled.engine_inputs(inputs)?,
-            &mut observe,
+            &mut |id, tensor| {
+                largest[id.index()] = largest[id.index()].max(largest_finite(tensor));
+                is_computed[id.index()] = true;
+            },
         )?;
-        let large_inputs: Vec<_> = compiled
-            .network
-            .inputs
-            .iter()
-            .map(|port| port.tensor)
-            .filter(|id| too_large.contains(id))
-            .collect();
+        let mut ports = network.inputs.iter().chain(&network.outputs);
         ensure!(
             !policy.narrows_ports
-                || compiled
-                    .network
-                    .inputs
-                    .iter()
-                    .chain(&compiled.network.outputs)
-                    .all(|port| !too_large.contains(&port.tensor)),
+                || ports.all(|port| largest[port.tensor.index()] <= policy.largest()),
             "a calibrated input or output is too large for --half-io"
         );
-        // Constants are judged by themselves, without their node.
-        for layer in compiled.network.layers.iter().filter(|layer| !layer.inputs.is_empty()) {
-            if layer.outputs.iter().any(|id| too_large.contains(id))
-                || layer.inputs.iter().flatten().any(|id| large_inputs.contains(id))
-            {
-                policy.overflowing.insert(layer.source.to_string());
-            }
+        let note = |sizes: &mut HashMap<String, f32>, name: &str, id: TensorId| {
+            let size = sizes.entry(name.into()).or_default();
+            *size = size.max(largest[id.index()]);
+        };
+        network
+            .inputs
+            .iter()
+            .for_each(|port| note(&mut policy.samples.inputs, &port.name, port.tensor));
+        // Constants are judged by themselves, and a branch that is not taken shows nothing.
+        for layer in network.layers.iter().filter(|layer| !layer.inputs.is_empty()) {
+            let computed = layer.outputs.iter().filter(|id| is_computed[id.index()]);
+            computed.for_each(|&id| note(&mut policy.samples.nodes, &layer.source, id));
         }
         Ok(compiled.model_outputs(&outputs))
     };

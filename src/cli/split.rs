@@ -22,7 +22,7 @@ pub fn plan(
     environment: &Environment,
 ) -> Result<Plan> {
     let mut plan = environment.measure("convert", || Plan::new(model, profile, request))?;
-    plan.segments.iter_mut().for_each(|segment| _ = args.narrow(&mut segment.compiled));
+    args.narrow_aloud(plan.segments.iter_mut().map(|segment| &mut segment.compiled));
     if !plan.departures().is_empty() {
         Library::load()?;
     }

@@ -12,7 +12,7 @@ use trtforge_fallback::{Cause, Plan};
 use trtforge_precision::Reason;
 use trtforge_runtime::{Refused, StaticCost};
 
-use super::precision::Kept;
+use super::precision::Narrowed;
 use super::terminal::{note, say, say_json, say_lines};
 use super::units::{bytes, flops};
 use super::{Environment, Status, model, split};
@@ -70,21 +70,18 @@ pub fn run(args: &Args, environment: &Environment) -> Result<Status> {
             .map(|segment| &mut segment.compiled)
             .collect(),
     };
-    let mut kept = Kept::new();
-    for (reason, nodes) in networks.into_iter().flat_map(|compiled| args.model.narrow(compiled)) {
-        kept.entry(reason).or_default().extend(nodes);
-    }
+    let narrowed = args.model.narrow(networks);
     if let Some((path, plan)) = args.html.as_ref().zip(plan.as_ref()) {
         environment.create_output(path)?.finish(page::of(plan, &args.model.path).as_bytes())?;
     }
     match (&whole, &plan) {
         (Ok(compiled), Some(plan)) if args.json => {
-            say_json(&with_split(converted_json(nodes, compiled), plan, &kept))?
+            say_json(&with_split(converted_json(nodes, compiled), plan, &narrowed))?
         }
         (Ok(compiled), _) if args.layers => say_lines(&compiled.network)?,
         (Ok(compiled), _) => describe(nodes, compiled)?,
         (Err(refused), Some(plan)) if args.json => {
-            say_json(&with_split(refused_json(nodes, refused), plan, &kept))?
+            say_json(&with_split(refused_json(nodes, refused), plan, &narrowed))?
         }
         (Err(_), Some(plan)) if args.layers && args.model.fallback => {
             plan.segments.iter().try_for_each(|segment| {
@@ -94,9 +91,12 @@ pub fn run(args: &Args, environment: &Environment) -> Result<Status> {
         (Err(refused), Some(plan)) => describe_split(plan, refused, args.model.fallback)?,
         (Err(_), None) => unreachable!("a refused model is planned"),
     }
-    for (reason, nodes) in kept.iter().filter(|_| !args.json && !args.layers) {
-        say(format_args!("In float32, since {reason}:"))?;
-        say(format_args!("  {}", split::some_of(nodes)))?;
+    if !args.json && !args.layers {
+        for (reason, nodes) in &narrowed.report.float32 {
+            say(format_args!("In float32, since {reason}:"))?;
+            say(format_args!("  {}", split::some_of(nodes)))?;
+        }
+        narrowed.summary().iter().try_for_each(say)?;
     }
     Ok(if whole.is_ok() || args.model.fallback { Status::Done } else { Status::Refused })
 }
@@ -119,12 +119,18 @@ fn report_stranded(
     Ok(Status::Refused)
 }
 
-fn with_split(mut report: Value, plan: &Plan, kept: &Kept) -> Value {
+fn with_split(mut report: Value, plan: &Plan, narrowed: &Narrowed) -> Value {
     let group = |(reason, nodes): (&Reason, &Vec<Arc<str>>)| {
         let nodes: Value = nodes.iter().map(|node| &**node).collect();
         json!({ "reason": reason.to_string(), "nodes": nodes })
     };
-    report["float32"] = kept.iter().map(group).collect();
+    report["float32"] = narrowed.report.float32.iter().map(group).collect();
+    let assumptions = narrowed.report.assumptions().into_iter();
+    report["assumptions"] =
+        assumptions.map(|(text, names)| json!({ "assumption": text, "names": names })).collect();
+    if let [half, all @ (1..)] = narrowed.product_flops {
+        report["product_flops"] = json!({ "in_16_bits": half, "all": all });
+    }
     report["split"] = split::json(plan);
     report
 }

@@ -1,0 +1,58 @@
+//! Finds the tensors whose readers need more than 16 bits of them.
+
+use trtforge_layers::ElementWiseOperation::{Div, FloorDiv, Pow};
+use trtforge_layers::UnaryOperation::{Ceil, Exp, Floor, Log, Recip, Round, Sqrt};
+use trtforge_layers::{LayerKind, Network};
+use trtforge_tensor::DType;
+
+use crate::bounds::is_bounded;
+use crate::{Reason, is_product};
+
+/// A need reaches back to the product that the tensor comes from.
+pub(crate) fn float32_needs(network: &Network) -> Vec<Option<Reason>> {
+    use LayerKind::*;
+    let (mut needs, producers) = (vec![None; network.tensors.len()], network.producers());
+    let is_root_or_inverse = |exponent: Option<trtforge_layers::TensorId>| {
+        let kind =
+            exponent.and_then(|id| producers[id.index()]).map(|index| &network.layers[index].kind);
+        !matches!(kind, Some(Constant(own)) if own.to_f32().iter().all(|&power| power >= 1.0))
+    };
+    for layer in network.layers.iter().rev() {
+        let (inputs, need) =
+            (&layer.inputs[..], layer.outputs.iter().filter_map(|id| needs[id.index()]).max());
+        // The small values of these do not come from small operands.
+        let ends_small_values =
+            is_bounded(&layer.kind) || matches!(layer.kind, Reduce { .. } | Unary(Exp));
+        let (inputs, need) = match (&layer.kind, need) {
+            (Cast(to), _) if to.is_integer() => (inputs, Reason::Rounded),
+            (Unary(Ceil | Floor | Round) | ElementWise(FloorDiv), _) => (inputs, Reason::Rounded),
+            (GridSample { .. }, _) => (&inputs[1..], Reason::Rounded),
+            (kind, _) if is_product(kind) => continue,
+            (_, Some(Reason::SmallValues)) if ends_small_values => continue,
+            (_, Some(need)) => (inputs, need),
+            (Unary(Log | Recip | Sqrt), _) => (inputs, Reason::SmallValues),
+            (ElementWise(Pow), _) if is_root_or_inverse(inputs[1]) => {
+                (&inputs[..1], Reason::SmallValues)
+            }
+            (ElementWise(Div), _) => (&inputs[1..], Reason::SmallValues),
+            _ => continue,
+        };
+        for id in inputs.iter().flatten().filter(|&&id| network[id].dtype == DType::Float32) {
+            needs[id.index()] = needs[id.index()].max(Some(need));
+        }
+    }
+    needs
+}
+
+/// The tensors between a softmax and the products before it.
+pub(crate) fn scores(network: &Network) -> Vec<bool> {
+    let mut is_score = vec![false; network.tensors.len()];
+    for layer in network.layers.iter().rev().filter(|layer| !is_product(&layer.kind)) {
+        let passes_on =
+            !is_bounded(&layer.kind) && layer.outputs.iter().any(|id| is_score[id.index()]);
+        if passes_on || matches!(layer.kind, LayerKind::SoftMax { .. }) {
+            layer.inputs.iter().flatten().for_each(|id| is_score[id.index()] = true);
+        }
+    }
+    is_score
+}
