@@ -62,8 +62,7 @@ pub fn build_options(compiled: &Compiled) -> tensorrt::BuildOptions {
 
     let range = |input: &Input| {
         let Range { min, opt, max } = input.range();
-        let values = Range::ENDS.map(|pick| input.values.iter().map(pick).collect());
-        let values = (!input.values.is_empty()).then_some([values.min, values.opt, values.max]);
+        let values = input.value_range().map(|own| [own.min.0, own.opt.0, own.max.0]);
         tensorrt::ShapeRange {
             input: input.name.clone(),
             min: min.0,

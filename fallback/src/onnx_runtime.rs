@@ -114,6 +114,11 @@ impl Session {
         Ok(Self { _folder: Some(folder), ..opened })
     }
 
+    /// Inputs that have a default do not count.
+    pub fn input_count(&self) -> usize {
+        self.session.inputs().len()
+    }
+
     /// Takes a tensor for each input. An output that is not a tensor of numbers gives `None`.
     pub fn run(&mut self, inputs: &[Tensor]) -> Result<Vec<Option<Tensor>>> {
         let _span = tracing::debug_span!("run ONNX Runtime").entered();

@@ -21,7 +21,7 @@ pub use ops::{Arg, Span};
 pub use regions::{Branch, Loop};
 pub use trtforge_layers as layers;
 pub use value::Value;
-pub use workarounds::fails_beside_regions;
+pub use workarounds::{fails_beside_regions, unfuse_float32_attention};
 
 use trtforge_eval::EvalError;
 use trtforge_layers::RuleError;

@@ -23,6 +23,7 @@ pub enum Reason {
     Pinned,
     OutOfRange,
     Offset,
+    Residual,
     Statistics,
     Unbounded,
     SmallValues,
@@ -37,6 +38,7 @@ impl fmt::Display for Reason {
             Self::Pinned => "an option pins it",
             Self::OutOfRange => "its values or constants may be beyond the 16-bit range",
             Self::Offset => "it adds a mask or an offset that would swallow 16-bit values",
+            Self::Residual => "it is a residual sum, along which rounding errors would add up",
             Self::Statistics => "it sums or normalizes many elements",
             Self::Unbounded => "it is a power, a quotient or another function that can overflow",
             Self::SmallValues => "a logarithm or a division needs its small values",
@@ -84,6 +86,7 @@ struct Chooser<'c> {
     /// For each tensor, why its readers need it in float32.
     needs: Vec<Option<Reason>>,
     is_score: Vec<bool>,
+    is_tested_for_nan: Vec<bool>,
     facts: Vec<Facts>,
 }
 
@@ -107,7 +110,10 @@ pub(crate) fn choose(network: &Network, policy: &Policy, sizes: &Sizes) -> Vec<C
         }
     }
     let (needs, is_score) = (needs::float32_needs(network), needs::scores(network));
-    let mut chooser = Chooser { network, policy, sizes, needs, is_score, facts };
+    let mut is_tested_for_nan = vec![false; facts.len()];
+    let tests = network.layers.iter().filter(|layer| layer.kind == LayerKind::Unary(IsNan));
+    tests.flat_map(|layer| layer.inputs[0]).for_each(|id| is_tested_for_nan[id.index()] = true);
+    let mut chooser = Chooser { network, policy, sizes, needs, is_score, is_tested_for_nan, facts };
     network.layers.iter().map(|layer| chooser.choose(layer)).collect()
 }
 
@@ -240,6 +246,8 @@ impl Chooser<'_> {
             let size = self.sizes[id];
             let class = match (choice, kind) {
                 (Choice::Narrow(..), _) => Class::Narrow,
+                // TensorRT-RTX fails on a float32 guard against NaN between a softmax and a 16-bit matmul.
+                (_, SoftMax { .. }) if self.is_tested_for_nan[id.index()] => Class::Narrow,
                 _ if is_bounded(kind) => Class::Plain,
                 (_, Constant(_)) if size.bound > 0.0 && size.bound < SMALLEST_NORMAL => {
                     Class::Delicate
@@ -253,7 +261,7 @@ impl Chooser<'_> {
                 (_, Fill(_))
                 | (
                     Choice::Keep(
-                        Reason::Offset | Reason::Statistics | Reason::Unbounded | Reason::Rounded,
+                        Reason::Offset | Reason::Residual | Reason::Statistics | Reason::Unbounded | Reason::Rounded,
                     ),
                     _,
                 ) => Class::Delicate,

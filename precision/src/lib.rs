@@ -96,6 +96,7 @@ impl Policy {
         let choices = choose::choose(network, self, &sizes);
         let report = Report::of(network, self, &sizes, &choices);
         rewrite::rewrite(network, self, &sizes, &choices);
+        trtforge_lower::unfuse_float32_attention(network);
         report
     }
 }

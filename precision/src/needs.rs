@@ -1,8 +1,10 @@
 //! Finds the tensors whose readers need more than 16 bits of them.
 
-use trtforge_layers::ElementWiseOperation::{Div, FloorDiv, Pow};
+use std::collections::HashSet;
+
+use trtforge_layers::ElementWiseOperation::{Div, FloorDiv, Pow, Prod, Sum};
 use trtforge_layers::UnaryOperation::{Ceil, Exp, Floor, Log, Recip, Round, Sqrt};
-use trtforge_layers::{LayerKind, Network};
+use trtforge_layers::{Layer, LayerKind, Network, TensorId};
 use trtforge_tensor::DType;
 
 use crate::bounds::is_bounded;
@@ -12,7 +14,7 @@ use crate::{Reason, is_product};
 pub(crate) fn float32_needs(network: &Network) -> Vec<Option<Reason>> {
     use LayerKind::*;
     let (mut needs, producers) = (vec![None; network.tensors.len()], network.producers());
-    let is_root_or_inverse = |exponent: Option<trtforge_layers::TensorId>| {
+    let is_root_or_inverse = |exponent: Option<TensorId>| {
         let kind =
             exponent.and_then(|id| producers[id.index()]).map(|index| &network.layers[index].kind);
         !matches!(kind, Some(Constant(own)) if own.to_f32().iter().all(|&power| power >= 1.0))
@@ -41,7 +43,24 @@ pub(crate) fn float32_needs(network: &Network) -> Vec<Option<Reason>> {
             needs[id.index()] = needs[id.index()].max(Some(need));
         }
     }
+    for id in residual_sums(network) {
+        needs[id.index()].get_or_insert(Reason::Residual);
+    }
     needs
+}
+
+/// The sums that both a normalization and the next sum read. Rounding errors add up along them.
+fn residual_sums(network: &Network) -> Vec<TensorId> {
+    let is_sum = |layer: &&Layer| layer.kind == LayerKind::ElementWise(Sum);
+    let normalizes = |layer: &&Layer| match layer.kind {
+        LayerKind::Normalization { .. } => true,
+        LayerKind::ElementWise(Prod) => layer.inputs[0] == layer.inputs[1],
+        _ => false,
+    };
+    let normalized: HashSet<_> = network.layers.iter().filter(normalizes).flat_map(|layer| layer.inputs[0]).collect();
+    let sums = || network.layers.iter().filter(is_sum);
+    let summed: HashSet<_> = sums().flat_map(|layer| layer.inputs.iter().flatten()).collect();
+    sums().map(|layer| layer.outputs[0]).filter(|id| normalized.contains(id) && summed.contains(id)).collect()
 }
 
 /// The tensors between a softmax and the products before it.

@@ -18,7 +18,7 @@ pub use files::{TensorFormat, override_defaults, read_inputs, read_tensors, writ
 pub use output::OutputFile;
 pub use profile::{Input, Length, Profile, Unbounded};
 pub use sample::sample_tensor;
-pub use shapes::{Named, Range, Shape, ShapeOptions};
+pub use shapes::{Named, Range, Shape, ShapeOptions, shell_word};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

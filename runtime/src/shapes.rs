@@ -3,6 +3,14 @@
 use std::fmt;
 use std::str::FromStr;
 
+/// A word of a command that is printed for the user to paste, quoted if a shell would read more into it.
+pub fn shell_word(word: &str) -> String {
+    match word.chars().all(|c| c.is_ascii_alphanumeric() || "_-.:=/".contains(c)) {
+        true => word.into(),
+        false => format!("'{}'", word.replace('\'', "'\\''")),
+    }
+}
+
 /// The least, the usual and the greatest. An engine is tuned for `opt`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Range<T> {

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use trtforge_fallback::Request;
-use trtforge_graph::{DeclaredDim, Selector};
+use trtforge_graph::{DeclaredDim, Node, Selector};
 use trtforge_precision::Policy;
 use trtforge_runtime::override_defaults;
 
@@ -140,6 +140,28 @@ impl Args {
             .iter_mut()
             .for_each(|own| own.dims.retain(|dim| self.is_for_inputs(model, &dim.name)));
         Ok(Profile::resolve_several(model, &options, unbounded)?)
+    }
+
+    /// The options, other than shapes, that convert a part of the model as the whole is converted.
+    pub fn conversion_options(&self, part: &Model) -> Vec<String> {
+        let nodes = || part.graph.nodes.iter().flat_map(Node::with_inner_nodes);
+        let has_node = |name: &str| nodes().any(|node| node.name == name);
+        let mut words = self.precision.as_options(&has_node);
+        let mut add = |option: &str, value: Option<&str>| {
+            words.extend([option].into_iter().chain(value).map(String::from))
+        };
+        for (flag, is_set) in
+            [("--narrow-float64", self.narrow_float64), ("--fallback", self.fallback)]
+        {
+            is_set.then(|| add(flag, None));
+        }
+        self.keep_out_node
+            .iter()
+            .filter(|name| has_node(name))
+            .for_each(|name| add("--keep-out-node", Some(name)));
+        self.keep_out_op.iter().for_each(|kind| add("--keep-out-op", Some(kind)));
+        self.min_segment_size.inspect(|size| add("--min-segment-size", Some(&size.to_string())));
+        words
     }
 
     pub fn options(&self) -> Options {

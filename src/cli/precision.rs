@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
 use trtforge_fallback::{Executor, Plan, standing_for};
 use trtforge_graph::{Node, Selector};
 use trtforge_layers::TensorId;
@@ -98,6 +99,22 @@ impl Args {
             Precision::Bf16 => Some(DType::BFloat16),
             Precision::Fp32 | Precision::Tf32 => None,
         }
+    }
+
+    /// As words of a command, for a model that has only some of the nodes.
+    pub fn as_options(&self, has_node: &dyn Fn(&str) -> bool) -> Vec<String> {
+        let level = self.level.to_possible_value().filter(|_| self.level != Precision::Fp32);
+        let level = level.iter().map(|own| ["--precision", own.get_name()]);
+        let nodes =
+            self.fp32_node.iter().filter(|name| has_node(name)).map(|name| ["--fp32-node", name]);
+        let kinds = self.fp32_op.iter().map(|kind| ["--fp32-op", kind]);
+        level
+            .chain(nodes)
+            .chain(kinds)
+            .flatten()
+            .chain(self.half_io.then_some("--half-io"))
+            .map(String::from)
+            .collect()
     }
 
     pub fn policy(&self, model: &Model, args: &model::Args) -> Result<Option<Policy>> {

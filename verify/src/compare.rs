@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use trtforge_graph::Model;
+use trtforge_graph::{Model, Node};
 use trtforge_layers::TensorType;
 use trtforge_tensor::{DType, Tensor};
 
@@ -12,13 +12,32 @@ const FLOAT16: f64 = 1e-2;
 const BFLOAT16: f64 = 4e-2;
 const QUANTIZED: f64 = 5e-2;
 
+/// Sizes below this count as this, so that the last bit of a number near 1 never fails a result of zeros.
+const SMALLEST_SIZE: f64 = 1e-4;
+/// Values from this size on are judged by themselves, if they lie `FILL_GAP` times above all others.
+const SMALLEST_FILL: f64 = 64.0;
+const FILL_GAP: f64 = 24.0;
+/// Rounding numbers of ordinary size can leave this much where they cancel.
+const LARGEST_RESIDUE: f64 = 3e-5;
+
 /// Float32 results are compared element by element. Coarser ones are compared by their norm, since
 /// rounding to few levels turns a last-bit difference into a whole step.
 #[derive(Clone, Copy, Debug)]
 pub struct Tolerance {
     pub limit: f64,
     is_by_norm: bool,
-    is_quantized: bool,
+    pub(crate) is_quantized: bool,
+}
+
+/// Whether the node rounds to a quantized type.
+pub(crate) fn quantizes(node: &Node) -> bool {
+    let key = node.kind.key();
+    key.contains("QLinear")
+        || key.starts_with("tf::FakeQuant")
+        || key.starts_with("tf::QuantizeAndDequantize")
+        || key.contains("DynamicQuantize")
+        || key.ends_with("QuantizeLinear")
+        || key.ends_with("MatMulNBits")
 }
 
 fn limit_for(dtype: DType) -> f64 {
@@ -32,15 +51,7 @@ fn limit_for(dtype: DType) -> f64 {
 impl Tolerance {
     /// By the coarsest type that the model or the engine computes in.
     pub fn of(model: &Model, engine_type: DType) -> Self {
-        let rounds = |key: &str| {
-            key.contains("QLinear")
-                || key.starts_with("tf::FakeQuant")
-                || key.starts_with("tf::QuantizeAndDequantize")
-                || key.contains("DynamicQuantize")
-                || key.ends_with("QuantizeLinear")
-                || key.ends_with("MatMulNBits")
-        };
-        let is_quantized = model.graph.nodes.iter().any(|node| rounds(&node.kind.key()));
+        let is_quantized = model.graph.nodes.iter().flat_map(Node::with_inner_nodes).any(quantizes);
         let declared = model.values.iter().filter_map(|info| Some(info.declared.as_ref()?.dtype));
         let types = declared
             .chain(model.graph.constants.iter().map(|(_, tensor)| tensor.dtype()))
@@ -48,6 +59,11 @@ impl Tolerance {
         let limit =
             types.map(limit_for).fold(if is_quantized { QUANTIZED } else { FLOAT32 }, f64::max);
         Self { limit, is_by_norm: limit > FLOAT32, is_quantized }
+    }
+
+    /// For the part of a quantized model that lies between two roundings.
+    pub(crate) fn between_roundings(self, engine_type: DType) -> Self {
+        Self { limit: (self.limit / 10.0).max(limit_for(engine_type)), ..self }
     }
 
     pub fn compare(&self, actual: &Tensor, expected: &Tensor) -> Difference {
@@ -58,41 +74,72 @@ impl Tolerance {
             && (2..=16).contains(&expected.dtype().bits())
             && expected.dtype() != DType::Bool;
         let total = expected.len();
+        if total == 0 {
+            return Difference::Nothing(Blank::Empty);
+        }
         if !expected.dtype().is_float() && !is_code {
             let wrong =
                 actual.to_i64().iter().zip(&*expected.to_i64()).filter(|(a, b)| a != b).count();
             return Difference::Integers { wrong, total };
         }
-        let (got, want) = (actual.to_f64(), expected.to_f64());
-        let gap = |(&a, &b): (&f64, &f64)| match a == b || (a.is_nan() && b.is_nan()) {
+        let gap = |a: f64, b: f64| match a == b || (a.is_nan() && b.is_nan()) {
             true => 0.0,
             false => Some((a - b).abs()).filter(|gap| !gap.is_nan()).unwrap_or(f64::INFINITY),
         };
-        let gaps = || got.iter().zip(&*want).map(gap);
-        let size = |value: &f64| if value.is_finite() { value.abs() } else { 0.0 };
-        // The floor keeps rounding noise around a result of zeros from counting.
-        let floored = |size: f64| size.max(1e-4);
-        let error = if self.is_by_norm {
-            let root_mean_square = |values: &mut dyn Iterator<Item = f64>| {
-                (values.map(|value| value * value).sum::<f64>() / total.max(1) as f64).sqrt()
-            };
-            root_mean_square(&mut gaps()) / floored(root_mean_square(&mut want.iter().map(size)))
-        } else {
-            // The median, since a mask's huge constants would make any mean excuse every error.
-            let mut sizes: Vec<f64> = want.iter().map(size).filter(|&size| size > 0.0).collect();
-            let middle = sizes.len() / 2;
-            let typical = if sizes.is_empty() {
-                0.0
-            } else {
-                *sizes.select_nth_unstable_by(middle, f64::total_cmp).1
-            };
-            gaps()
-                .zip(&*want)
-                .map(|(gap, value)| gap / floored(size(value) + typical))
-                .fold(0.0, f64::max)
+        let (got, want) = (actual.to_f64(), expected.to_f64());
+        let elements =
+            || got.iter().zip(&*want).map(|(&a, &b)| Element { size: b.abs(), gap: gap(a, b) });
+        let largest_gap = elements().map(|own| own.gap).fold(0.0, f64::max);
+        let mut finite: Vec<_> = elements().filter(|own| own.size.is_finite()).collect();
+        if finite.is_empty() && largest_gap == 0.0 {
+            return Difference::Nothing(Blank::NotFinite);
+        }
+        // A mask's fill values must not set the scale for the others, so they form groups of their own.
+        finite.sort_unstable_by(|a, b| a.size.total_cmp(&b.size));
+        let is_together = |a: &Element, b: &Element| {
+            is_code
+                || b.size < SMALLEST_FILL
+                || b.size < a.size * FILL_GAP
+                || (a.size == 0.0 && self.is_by_norm)
         };
-        Difference::Floats { error, largest_gap: gaps().fold(0.0, f64::max), limit: self.limit }
+        let error = finite.chunk_by(is_together).map(|group| self.error(group)).fold(0.0, f64::max);
+        let error = if largest_gap.is_finite() { error } else { f64::INFINITY };
+        Difference::Floats { error, largest_gap, limit: self.limit }
     }
+
+    /// `group` is sorted by size.
+    fn error(&self, group: &[Element]) -> f64 {
+        if self.is_by_norm {
+            let root_mean_square = |of: fn(&Element) -> f64| {
+                (group.iter().map(|own| of(own).powi(2)).sum::<f64>() / group.len() as f64).sqrt()
+            };
+            return root_mean_square(|own| own.gap)
+                / root_mean_square(|own| own.size).max(SMALLEST_SIZE);
+        }
+        let nonzero = &group[group.partition_point(|own| own.size == 0.0)..];
+        let median = nonzero.get(nonzero.len() / 2).map_or(0.0, |own| own.size);
+        group.iter().map(|own| own.gap / (own.size + median).max(SMALLEST_SIZE)).fold(0.0, f64::max)
+    }
+}
+
+struct Element {
+    /// Of the expected value.
+    size: f64,
+    gap: f64,
+}
+
+/// Why two equal tensors show nothing of how they were computed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Blank {
+    Empty,
+    NotFinite,
+}
+
+/// Why a difference beyond the limit is no fault.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Excuse {
+    Cancellation,
+    Quantization,
 }
 
 #[derive(Clone, Debug)]
@@ -108,6 +155,8 @@ pub enum Difference {
         largest_gap: f64,
         limit: f64,
     },
+    Nothing(Blank),
+    Rounding(Box<Difference>, Excuse),
 }
 
 impl Difference {
@@ -116,7 +165,14 @@ impl Difference {
             Self::Type(_) => false,
             Self::Integers { wrong, .. } => wrong == 0,
             Self::Floats { error, limit, .. } => error <= limit,
+            Self::Nothing(_) | Self::Rounding(..) => true,
         }
+    }
+
+    /// The largest difference, if it is beyond the limit only because the values are near zero.
+    pub(crate) fn residue(&self) -> Option<f64> {
+        let Self::Floats { largest_gap, .. } = *self else { return None };
+        (!self.is_tolerated() && largest_gap <= LARGEST_RESIDUE).then_some(largest_gap)
     }
 }
 
@@ -129,6 +185,21 @@ impl fmt::Display for Difference {
                 f,
                 "relative error {error:.1e} (limit {limit:.0e}), largest difference {largest_gap:.1e}"
             ),
+            Self::Nothing(Blank::Empty) => {
+                f.write_str("it is empty on both sides, which proves nothing")
+            }
+            Self::Nothing(Blank::NotFinite) => {
+                f.write_str("it is all NaN or infinite on both sides, which proves nothing")
+            }
+            Self::Rounding(difference, Excuse::Cancellation) => {
+                write!(f, "{difference}; that is rounding near zero")
+            }
+            Self::Rounding(difference, Excuse::Quantization) => {
+                write!(
+                    f,
+                    "{difference}; that is rounding that adds up, as each part between quantizations agrees"
+                )
+            }
         }
     }
 }
@@ -150,7 +221,13 @@ mod tests {
     }
 
     #[test]
-    fn a_huge_element_excuses_no_other() {
-        assert!(!agrees(&[-1e30, 1.0, 2.1], &[-1e30, 1.0, 2.0]));
+    fn a_mask_excuses_no_other_element() {
+        for fill in [-1e30, -1e9, -1e4, -100.0] {
+            let masked = |last: f32| [fill, fill + 0.5, fill, fill - 1.0, 1.0, last];
+            assert!(!agrees(&masked(2.01), &masked(2.0)) && agrees(&masked(2.001), &masked(2.0)));
+            let [actual, expected] = [2.2, 2.0].map(|last| Tensor::vector(masked(last).to_vec()));
+            let by_norm = Tolerance::of(&Model::default(), DType::Float16);
+            assert!(!by_norm.compare(&actual, &expected).is_tolerated());
+        }
     }
 }

@@ -4,11 +4,10 @@ use std::collections::{HashMap, HashSet};
 
 use trtforge_fallback::Error;
 use trtforge_fallback::onnx_runtime::{Session, Use};
-use trtforge_graph::{DeclaredType, Graph, Model, Node, OpKind, ValueId};
-use trtforge_runtime::{Profile, ShapeOptions, Unbounded};
+use trtforge_graph::{Graph, Model, Node, OpKind, ValueId};
 use trtforge_tensor::{DType, Tensor};
 
-use crate::{Difference, Tolerance};
+use crate::{Case, Difference, Judge};
 
 /// The results of a share of the nodes are compared at a time, as all may not fit into memory.
 const ROUNDS: usize = 16;
@@ -21,19 +20,9 @@ pub struct Divergence {
     pub kind: OpKind,
     pub output: String,
     pub difference: Difference,
-    pub repro: Repro,
+    /// The smallest part found that ends in the node, and that `verify` fails on.
+    pub repro: Option<Case>,
 }
-
-/// A model with one output, inputs for it, and what ONNX Runtime gives for those.
-pub struct Repro {
-    pub model: Model,
-    pub profile: Profile,
-    pub inputs: Vec<Tensor>,
-    pub expected: Tensor,
-}
-
-/// Converts a model and runs it.
-type Run<'r, E> = &'r mut dyn FnMut(&Model, Profile, &[Tensor]) -> Result<Vec<Tensor>, E>;
 
 /// The model cut down to what these values need.
 fn giving(model: &Model, outputs: Vec<ValueId>) -> Model {
@@ -45,7 +34,7 @@ fn giving(model: &Model, outputs: Vec<ValueId>) -> Model {
 }
 
 /// Those of the values that are tensors, as ONNX Runtime computes them.
-fn reference(
+pub(crate) fn reference(
     model: &Model,
     values: Vec<ValueId>,
     inputs: &[Tensor],
@@ -57,70 +46,73 @@ fn reference(
     Ok(values.into_iter().zip(results).filter_map(|(id, tensor)| Some((id, tensor?))).collect())
 }
 
-/// `None` if every node agrees once its result is an output, which keeps TensorRT from fusing it.
-pub fn locate<E: From<Error>>(
-    model: &Model,
-    profile: &Profile,
-    inputs: &[Tensor],
-    tolerance: Tolerance,
-    run: Run<E>,
-) -> Result<Option<Divergence>, E> {
-    let nodes = &model.graph.nodes;
-    for round in nodes.chunks(FEWEST_PER_ROUND.max(nodes.len().div_ceil(ROUNDS))) {
-        let expected = reference(model, round.iter().flat_map(Node::writes).collect(), inputs)?;
-        if expected.is_empty() {
-            continue;
+impl<E: From<Error>> Judge<'_, E> {
+    /// `None` if every node agrees once its result is an output, which keeps it from being fused.
+    pub fn locate(&mut self, whole: &Case) -> Result<Option<Divergence>, E> {
+        let mut tolerance = self.tolerance(&whole.model);
+        // Accumulated rounding must not take the blame for a fault further on.
+        let parts = tolerance.is_quantized.then(|| whole.cut_at_roundings()).transpose()?.flatten();
+        if parts.is_some() {
+            tolerance = tolerance.between_roundings(self.engine_type);
         }
-        let actual = run(
-            &giving(model, expected.iter().map(|(id, _)| *id).collect()),
-            profile.clone(),
-            inputs,
-        )?;
-        for ((id, expected), actual) in expected.into_iter().zip(actual) {
-            let difference = tolerance.compare(&actual, &expected);
-            if !difference.is_tolerated() {
-                let node = round
-                    .iter()
-                    .find(|node| node.writes().any(|own| own == id))
-                    .expect("it is of this round");
-                let whole = Repro {
+        let Case { model, profile, inputs, .. } = parts.as_ref().unwrap_or(whole);
+        let nodes = &model.graph.nodes;
+        for round in nodes.chunks(FEWEST_PER_ROUND.max(nodes.len().div_ceil(ROUNDS))) {
+            let expected = reference(model, round.iter().flat_map(Node::writes).collect(), inputs)?;
+            if expected.is_empty() {
+                continue;
+            }
+            let outputs = expected.iter().map(|(id, _)| *id).collect();
+            let actual = (self.run)(&giving(model, outputs), profile.clone(), inputs)?;
+            for ((id, expected), actual) in expected.into_iter().zip(actual) {
+                let difference = tolerance.compare(&actual, &expected);
+                if difference.is_tolerated() || difference.residue().is_some() {
+                    continue;
+                }
+                let node = round.iter().find(|node| node.writes().any(|own| own == id));
+                let Node { name, kind, .. } = node.expect("it is of this round");
+                let (profile, inputs) = (profile.clone(), inputs.clone());
+                let head = Case {
                     model: giving(model, vec![id]),
-                    profile: profile.clone(),
-                    inputs: inputs.to_vec(),
-                    expected,
+                    profile,
+                    inputs,
+                    expected: vec![expected],
                 };
-                let repro = shrink(whole, tolerance, run)?;
+                let (output, repro) = (model[id].name.clone(), self.shrink(head)?);
                 return Ok(Some(Divergence {
-                    node: node.name.clone(),
-                    kind: node.kind,
-                    output: model[id].name.clone(),
+                    node: name.clone(),
+                    kind: *kind,
+                    output,
                     difference,
                     repro,
                 }));
             }
         }
+        Ok(None)
     }
-    Ok(None)
-}
 
-/// Tries the last node alone, on ONNX Runtime's inputs to it, and then twice as many each time.
-fn shrink<E: From<Error>>(whole: Repro, tolerance: Tolerance, run: Run<E>) -> Result<Repro, E> {
-    let total = whole.model.graph.nodes.len();
-    for count in (0..).map(|power| 1 << power).take_while(|&count| count < 2 * total) {
-        let Some(repro) = tail(&whole, count.min(total))? else { continue };
-        // A part that does not convert on its own shows nothing.
-        let outputs = run(&repro.model, repro.profile.clone(), &repro.inputs);
-        if outputs
-            .is_ok_and(|outputs| !tolerance.compare(&outputs[0], &repro.expected).is_tolerated())
-        {
-            return Ok(repro);
+    /// Tries the last node alone, on ONNX Runtime's inputs to it, and then twice as many each time.
+    /// The last try keeps the dynamic shapes.
+    fn shrink(&mut self, head: Case) -> Result<Option<Case>, E> {
+        let total = head.model.graph.nodes.len();
+        for count in (0..).map(|power| 1 << power).take_while(|&count| count < 2 * total) {
+            if let Some(part) = tail(&head, count.min(total))?.filter(|part| self.fails(part)) {
+                return Ok(Some(part));
+            }
         }
+        Ok(Some(head).filter(|head| self.fails(head)))
     }
-    Ok(whole)
+
+    /// Whether `verify` finds a mismatch in the case. One that does not convert shows nothing.
+    pub fn fails(&mut self, part: &Case) -> bool {
+        let actual = (self.run)(&part.model, part.profile.clone(), &part.inputs);
+        let differences = actual.and_then(|actual| self.compare(part, &actual));
+        differences.is_ok_and(|own| !own.iter().all(Difference::is_tolerated))
+    }
 }
 
 /// The last nodes, with fixed shapes. `None` if they read something that is not a tensor.
-fn tail(whole: &Repro, count: usize) -> Result<Option<Repro>, Error> {
+fn tail(whole: &Case, count: usize) -> Result<Option<Case>, Error> {
     let graph = &whole.model.graph;
     let (before, nodes) = graph.nodes.split_at(graph.nodes.len() - count);
     let mut part =
@@ -154,18 +146,5 @@ fn tail(whole: &Repro, count: usize) -> Result<Option<Repro>, Error> {
             inputs.push(tensor);
         }
     }
-    let mut model = whole.model.extract(part);
-    model
-        .graph
-        .nodes
-        .clone()
-        .iter()
-        .flat_map(Node::writes)
-        .for_each(|id| model[id].declared = None);
-    let ports = model.graph.inputs.iter().chain(&model.graph.outputs).copied().collect::<Vec<_>>();
-    for (id, tensor) in ports.into_iter().zip(inputs.iter().chain([&whole.expected])) {
-        model[id].declared = Some(DeclaredType::of(tensor));
-    }
-    let profile = Profile::resolve(&model, &ShapeOptions::default(), Unbounded::Refuse)?;
-    Ok(Some(Repro { model, profile, inputs, expected: whole.expected.clone() }))
+    Case::with_fixed_shapes(whole.model.extract(part), inputs, whole.expected.clone()).map(Some)
 }

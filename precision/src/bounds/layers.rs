@@ -13,6 +13,8 @@ use super::{Constraint, Operands, counts, pointwise};
 
 /// The most that the weights of a cubic interpolation add up to in absolute value, over three axes.
 const CUBIC_GAIN: f64 = 4.0;
+/// The root mean square of a long softmax, over its mean.
+const SOFTMAX_PEAK: f64 = 64.0;
 
 impl Operands<'_> {
     /// `None` where only the type bounds the result.
@@ -85,7 +87,9 @@ impl Operands<'_> {
             }
             SoftMax { axis } => {
                 let mean = counts(&self.shape(0)[*axis])[1].recip();
-                Envelope::all(rank, Cell { low: 0.0, high: 1.0, mean, variance: mean * mean })
+                // A small share of the elements usually takes most of the weight.
+                let variance = mean.min((SOFTMAX_PEAK * mean).powi(2));
+                Envelope::all(rank, Cell { low: 0.0, high: 1.0, mean, variance })
             }
             Reduce { operation, axes, keep_dims } => {
                 let mut reduced = axes

@@ -64,6 +64,12 @@ impl Input {
             .map(|pick| Shape(self.lengths.iter().map(|length| pick(&length.range)).collect()))
     }
 
+    /// [`Input::values`], as `--values` gives them.
+    pub fn value_range(&self) -> Option<Range<Shape<i64>>> {
+        let range = Range::ENDS.map(|pick| Shape(self.values.iter().map(pick).collect()));
+        (!self.values.is_empty()).then_some(range)
+    }
+
     pub fn is_dynamic(&self) -> bool {
         self.lengths.iter().any(|length| length.range.min != length.range.max)
     }

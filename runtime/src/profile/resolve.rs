@@ -6,7 +6,7 @@ use trtforge_graph::{DeclaredDim, Model, ValueInfo};
 use trtforge_tensor::{Bounds, DType, ShapeText, Tensor};
 
 use super::{Input, Length, Profile, quoted};
-use crate::{Named, Range, Result, Shape, ShapeOptions, misfit};
+use crate::{Named, Range, Result, Shape, ShapeOptions, misfit, shell_word};
 
 /// TensorRT's limit for a tensor that decides shapes.
 const MOST_VALUES: usize = 64;
@@ -124,17 +124,10 @@ impl<'m> Draft<'m> {
             .filter(|(_, range)| range.is_none())
             .map(|(dim, _)| dim)
             .collect();
-        let quote = |word: String| match word
-            .chars()
-            .all(|c| c.is_ascii_alphanumeric() || "_-.:=/".contains(c))
-        {
-            true => word,
-            false => format!("'{}'", word.replace('\'', "'\\''")),
-        };
         if !open.contains(&&DeclaredDim::Unknown) {
             return open
                 .iter()
-                .map(|name| format!("--dim {}", quote(format!("{name}=MIN:OPT:MAX"))))
+                .map(|name| format!("--dim {}", shell_word(&format!("{name}=MIN:OPT:MAX"))))
                 .collect();
         }
         let shape = |blank: &str, pick: fn(&Range<usize>) -> usize| {
@@ -145,7 +138,7 @@ impl<'m> Draft<'m> {
                 .join("x")
         };
         let shapes = [shape("MIN", |r| r.min), shape("OPT", |r| r.opt), shape("MAX", |r| r.max)];
-        vec![format!("--shape {}", quote(format!("{}={}", self.name, shapes.join(":"))))]
+        vec![format!("--shape {}", shell_word(&format!("{}={}", self.name, shapes.join(":"))))]
     }
 }
 

@@ -1,0 +1,134 @@
+//! The builder fails or crashes on a float32 attention layer whose operands were 16-bit tensors.
+
+use std::sync::Arc;
+
+use trtforge_layers::ElementWiseOperation::{Greater, Sub, Sum};
+use trtforge_layers::{
+    CausalMaskKind, GatherMode, Layer, LayerKind, MatrixOperation, Network, Operand, TensorId,
+    infer,
+};
+use trtforge_tensor::{DType, Dim, Tensor};
+
+/// In a network that has 16-bit tensors, writes each float32 attention as matmuls and a softmax.
+pub fn unfuse_float32_attention(network: &mut Network) {
+    let computed = network.layers.iter().flat_map(|layer| layer.outputs.iter().copied());
+    let mut tensors = computed.chain(network.inputs.iter().map(|port| port.tensor));
+    if !tensors.any(|id| matches!(network[id].dtype, DType::Float16 | DType::BFloat16)) {
+        return;
+    }
+    for layer in std::mem::take(&mut network.layers) {
+        match layer.kind {
+            LayerKind::Attention(causal) if network[layer.outputs[0]].dtype == DType::Float32 => {
+                Pieces { network, source: layer.source.clone() }.attention(layer, causal)
+            }
+            _ => network.layers.push(layer),
+        }
+    }
+}
+
+struct Pieces<'p> {
+    network: &'p mut Network,
+    source: Arc<str>,
+}
+
+impl Pieces<'_> {
+    fn add(&mut self, kind: LayerKind, inputs: &[TensorId]) -> TensorId {
+        self.add_with_shape(kind, inputs, None)
+    }
+
+    /// `shape` is the elements of the first input.
+    fn add_with_shape(
+        &mut self,
+        kind: LayerKind,
+        inputs: &[TensorId],
+        shape: Option<Vec<Dim>>,
+    ) -> TensorId {
+        let operand = |&id: &TensorId| {
+            Some(Operand { ty: self.network[id].clone(), elements: shape.clone() })
+        };
+        let types = infer(&kind, &inputs.iter().map(operand).collect::<Vec<_>>());
+        let output =
+            self.network.add_tensor(types.expect("the attention's operands fit").remove(0));
+        let inputs = inputs.iter().copied().map(Some).collect();
+        self.network.layers.push(Layer {
+            kind,
+            inputs,
+            outputs: vec![output],
+            source: self.source.clone(),
+        });
+        output
+    }
+
+    fn constant(&mut self, tensor: Tensor) -> TensorId {
+        self.add(LayerKind::Constant(tensor), &[])
+    }
+
+    fn gather(&mut self, x: TensorId, axis: usize, indices: Tensor) -> TensorId {
+        let indices = self.constant(indices);
+        self.add(
+            LayerKind::Gather { mode: GatherMode::Default, axis, batch_dims: 0 },
+            &[x, indices],
+        )
+    }
+
+    fn attention(&mut self, layer: Layer, causal: CausalMaskKind) {
+        let inputs: Vec<_> = layer.inputs.iter().flatten().copied().collect();
+        let [key, value] = [inputs[1], inputs[2]].map(|x| self.for_each_head(x, inputs[0]));
+        let product = |right| LayerKind::MatrixMultiply(MatrixOperation::None, right);
+        let mut scores = self.add(product(MatrixOperation::Transpose), &[inputs[0], key]);
+        let hidden = |own: &mut Self| own.constant(Tensor::new(&[1; 4], vec![f32::NEG_INFINITY]));
+        if let Some(&mask) = inputs.get(3) {
+            scores = match self.network[mask].dtype {
+                DType::Bool => {
+                    let hidden = hidden(self);
+                    self.add(LayerKind::Select, &[mask, scores, hidden])
+                }
+                _ => self.add(LayerKind::ElementWise(Sum), &[scores, mask]),
+            };
+        }
+        if causal != CausalMaskKind::None {
+            let (is_ahead, hidden) = (self.keys_ahead(scores, causal), hidden(self));
+            scores = self.add(LayerKind::Select, &[is_ahead, hidden, scores]);
+        }
+        let weights = self.add(LayerKind::SoftMax { axis: 3 }, &[scores]);
+        let (kind, inputs) = (product(MatrixOperation::None), vec![Some(weights), Some(value)]);
+        self.network.layers.push(Layer { kind, inputs, ..layer });
+    }
+
+    /// Repeats the keys or values that several heads share.
+    fn for_each_head(&mut self, x: TensorId, query: TensorId) -> TensorId {
+        match [query, x].map(|id| self.network[id].shape[1].fixed()) {
+            [Some(heads), Some(own)] if own != heads => self.gather(
+                x,
+                1,
+                Tensor::vector((0..heads).map(|head| head * own / heads).collect()),
+            ),
+            _ => x,
+        }
+    }
+
+    /// For each score, whether its key comes after its query.
+    fn keys_ahead(&mut self, scores: TensorId, causal: CausalMaskKind) -> TensorId {
+        let (dims, shape) =
+            (self.network[scores].shape.clone(), self.add(LayerKind::Shape, &[scores]));
+        let lengths = self.gather(shape, 0, Tensor::vector(vec![2i64, 3]));
+        let ones = self.constant(Tensor::vector(vec![1i64, 1]));
+        let matrix = self.add(LayerKind::Concatenation { axis: 0 }, &[ones, lengths]);
+        let [start, steps] = [Tensor::scalar(0i64), Tensor::vector(vec![0i64, 0, -1, 1])]
+            .map(|own| self.constant(own));
+        let elements = [&[1.into(), 1.into()], &dims[2..]].concat();
+        let distances = self.add_with_shape(
+            LayerKind::Fill(DType::Int64),
+            &[matrix, start, steps],
+            Some(elements),
+        );
+        let first_query = if causal == CausalMaskKind::LowerRight {
+            let [queries, keys] =
+                [2i64, 3].map(|axis| self.gather(shape, 0, Tensor::new(&[1; 4], vec![axis])));
+            self.add(LayerKind::ElementWise(Sub), &[keys, queries])
+        } else {
+            self.constant(Tensor::new(&[1; 4], vec![0i64]))
+        };
+        self.add(LayerKind::ElementWise(Greater), &[distances, first_query])
+    }
+}
