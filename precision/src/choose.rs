@@ -261,7 +261,11 @@ impl Chooser<'_> {
                 (_, Fill(_))
                 | (
                     Choice::Keep(
-                        Reason::Offset | Reason::Residual | Reason::Statistics | Reason::Unbounded | Reason::Rounded,
+                        Reason::Offset
+                        | Reason::Residual
+                        | Reason::Statistics
+                        | Reason::Unbounded
+                        | Reason::Rounded,
                     ),
                     _,
                 ) => Class::Delicate,

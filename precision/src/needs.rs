@@ -57,10 +57,14 @@ fn residual_sums(network: &Network) -> Vec<TensorId> {
         LayerKind::ElementWise(Prod) => layer.inputs[0] == layer.inputs[1],
         _ => false,
     };
-    let normalized: HashSet<_> = network.layers.iter().filter(normalizes).flat_map(|layer| layer.inputs[0]).collect();
+    let normalized: HashSet<_> =
+        network.layers.iter().filter(normalizes).flat_map(|layer| layer.inputs[0]).collect();
     let sums = || network.layers.iter().filter(is_sum);
     let summed: HashSet<_> = sums().flat_map(|layer| layer.inputs.iter().flatten()).collect();
-    sums().map(|layer| layer.outputs[0]).filter(|id| normalized.contains(id) && summed.contains(id)).collect()
+    sums()
+        .map(|layer| layer.outputs[0])
+        .filter(|id| normalized.contains(id) && summed.contains(id))
+        .collect()
 }
 
 /// The tensors between a softmax and the products before it.

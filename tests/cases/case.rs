@@ -7,6 +7,8 @@ use trtforge::{Compiled, DType, Model, Options, Profile, ShapeOptions, Tensor, U
 use trtforge_formats::onnx::read_tensor;
 use trtforge_runtime::{Named, Range, Shape};
 
+use crate::tensorflow::Expectation;
+
 /// Their first input decides the output's shape too.
 const GENERATORS: [&str; 6] = [
     "BlackmanWindow",
@@ -28,13 +30,14 @@ pub struct Case {
     pub model: Model,
     pub data_sets: Vec<DataSet>,
     pub tolerance: Tolerance,
+    pub expectations: Vec<Expectation>,
 }
 
 /// See [`compare`].
 #[derive(Clone, Copy)]
 pub struct Tolerance {
     pub float32: f64,
-    /// A tensor's largest value counts as at least this.
+    /// A tensor's median size counts as at least this.
     pub least_size: f64,
 }
 
@@ -56,7 +59,12 @@ impl Case {
             .map(|data| data_set(&data))
             .collect::<Result<_>>()?;
         ensure!(!data_sets.is_empty(), "there is no data");
-        Ok(Self { model: trtforge::read_model(&folder.join("model.onnx"))?, data_sets, tolerance })
+        Ok(Self {
+            model: trtforge::read_model(&folder.join("model.onnx"))?,
+            data_sets,
+            tolerance,
+            expectations: Vec::new(),
+        })
     }
 
     /// An operator test passes every operand as an input. An exported model has all but the first
@@ -130,8 +138,8 @@ impl Case {
     }
 }
 
-/// Integers must be equal. Floats may differ by a share of the tensor's largest finite value,
-/// since sums that cancel keep the rounding errors of their terms.
+/// Integers must be equal. A float may differ by a share of its own size, or of the tensor's median
+/// size if that is larger, since sums that cancel keep the rounding errors of their terms.
 pub fn compare(actual: &Tensor, expected: &Tensor, limits: Tolerance) -> Result<()> {
     ensure!(
         (actual.dtype(), actual.shape()) == (expected.dtype(), expected.shape()),
@@ -145,12 +153,15 @@ pub fn compare(actual: &Tensor, expected: &Tensor, limits: Tolerance) -> Result<
     };
     let (got, want) = (actual.to_f64(), expected.to_f64());
     let wrong = if expected.dtype().is_float() {
-        let largest = want
-            .iter()
-            .filter(|value| value.is_finite())
-            .fold(limits.least_size, |largest: f64, value| largest.max(value.abs()));
+        let mut sizes: Vec<_> =
+            want.iter().map(|own| own.abs()).filter(|own| own.is_normal()).collect();
+        sizes.sort_unstable_by(f64::total_cmp);
+        let median =
+            sizes.get(sizes.len() / 2).map_or(limits.least_size, |own| own.max(limits.least_size));
         let is_close = |(a, b): (&f64, &f64)| {
-            a == b || (a.is_nan() && b.is_nan()) || (a - b).abs() <= tolerance * largest
+            a == b
+                || (a.is_nan() && b.is_nan())
+                || (b.is_finite() && (a - b).abs() <= tolerance * b.abs().max(median))
         };
         got.iter().zip(&*want).position(|pair| !is_close(pair))
     } else {

@@ -5,6 +5,7 @@ mod case;
 mod features;
 #[cfg(gpu)]
 mod gpu;
+mod half;
 #[cfg(feature = "tensorrt")]
 mod layers;
 mod mutations;
@@ -19,7 +20,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use libtest_mimic::{Arguments, Trial};
-use trtforge::Compiled;
+use trtforge::{Compiled, Profile};
 use trtforge_runtime::Range;
 
 use case::{Case, Tolerance};
@@ -27,10 +28,16 @@ use case::{Case, Tolerance};
 /// ONNX's operator tests that do not convert. A name may leave this list, and none may join it.
 const REFUSALS: &str = include_str!("refusals.txt");
 
+/// The other forms of operator tests that do not convert, as `NAME inputs` and `NAME dynamic`. The
+/// same holds for these.
+const REFUSED_FORMS: &str = include_str!("refused_forms.txt");
+
 /// ONNX's own. Some of its expected values are written with four digits.
 const ONNX_TOLERANCE: Tolerance = Tolerance { float32: 1e-3, least_size: 0.0 };
 /// Random terms can cancel to almost nothing.
 const RANDOM_TOLERANCE: Tolerance = Tolerance { float32: 2e-5, least_size: 0.1 };
+/// Rounding errors grow along a graph. Its generator drops a step that magnifies them a hundredfold.
+const GRAPH_TOLERANCE: Tolerance = Tolerance { float32: 3e-4, least_size: 0.1 };
 
 fn main() {
     let trials = match std::env::var_os("TRTFORGE_TEST_CASES").map(PathBuf::from) {
@@ -47,6 +54,10 @@ fn all_trials(root: &Path) -> Vec<Trial> {
     let groups = [
         for_each_case(root, "onnx", "", operator_test),
         for_each_case(root, "random", "", random_case),
+        for_each_case(root, "graphs", "", graph),
+        for_each_case(root, "exact", "", random_case),
+        for_each_case(root, "workarounds", "", builds_in_both_precisions),
+        for_each_case(root, "half", "", needs_care_in_float16),
         for_each_case(root, "tensorflow", "", tensorflow::test),
         mutations::trials(root),
         #[cfg(feature = "tensorrt")]
@@ -80,7 +91,11 @@ fn for_each_case(
     prefix: &str,
     test: fn(&str, Case) -> Result<()>,
 ) -> Vec<Trial> {
-    let tolerance = if set == "onnx" { ONNX_TOLERANCE } else { RANDOM_TOLERANCE };
+    let tolerance = match set {
+        "onnx" => ONNX_TOLERANCE,
+        "graphs" | "half" => GRAPH_TOLERANCE,
+        _ => RANDOM_TOLERANCE,
+    };
     let read = if set == "tensorflow" { tensorflow::read } else { Case::read };
     let of_case = |name: String| {
         let folder = root.join(set).join(&name);
@@ -113,13 +128,34 @@ fn evaluate_and_build(case: &Case, compiled: &Compiled, only_define: bool) -> Re
     build(compiled, only_define)
 }
 
+/// Gives the float16 form, once both are right and the float32 form is built.
+fn in_both_precisions(case: &Case) -> Result<Compiled> {
+    let compiled = case.compile(case.profile()?)?.map_err(|refusal| anyhow!(refusal))?;
+    evaluate_and_build(case, &compiled, false)?;
+    half::checked(case, compiled)
+}
+
 fn random_case(_: &str, case: Case) -> Result<()> {
-    let mut compiled = case.compile(case.profile()?)?.map_err(|refusal| anyhow!(refusal))?;
-    evaluate_and_build(&case, &compiled, false)?;
-    // Whatever the layers, their 16-bit form must be a network that TensorRT and the evaluator take.
-    trtforge_precision::Policy::new(trtforge::DType::Float16).apply(&mut compiled.network);
-    compiled.run_on_cpu(&case.data_sets[0].inputs).context("in float16")?;
-    build(&compiled, true).context("in float16")
+    build(&in_both_precisions(&case)?, true).context("in float16")
+}
+
+fn builds_in_both_precisions(_: &str, case: Case) -> Result<()> {
+    build(&in_both_precisions(&case)?, false).context("in float16")
+}
+
+fn needs_care_in_float16(_: &str, case: Case) -> Result<()> {
+    let compiled = in_both_precisions(&case)?;
+    let [in_16_bits, all] = compiled.product_flops();
+    ensure!(in_16_bits == all, "a matmul stays in float32:\n{}", compiled.network);
+    build(&compiled, false).context("in float16")
+}
+
+/// The one thing that a graph may be refused for is a limit of TensorRT's.
+fn graph(name: &str, case: Case) -> Result<()> {
+    match case.compile(case.profile()?)? {
+        Err(refusal) if refusal.contains("TensorRT does not allow inside") => Ok(()),
+        _ => random_case(name, case),
+    }
 }
 
 /// What can be known without a GPU of a model that is timed on one.
@@ -136,21 +172,40 @@ fn race_model(name: &str, case: Case) -> Result<()> {
     random_case(name, case)
 }
 
-/// The exported form must convert. The others may be refused, but never be wrong.
+/// A form converts if and only if its line is not in the list.
+fn check_form(
+    case: &Case,
+    profile: Profile,
+    (list, line): (&str, &str),
+    only_define: bool,
+) -> Result<()> {
+    match (case.compile(profile)?, list.lines().any(|own| own == line)) {
+        (Ok(compiled), is_listed) => {
+            evaluate_and_build(case, &compiled, only_define)?;
+            ensure!(!is_listed, "it converts now; remove `{line}` from the list of refusals");
+            Ok(())
+        }
+        (Err(refusal), false) => bail!("`{line}` is not a listed refusal: {refusal}"),
+        (Err(_), true) => Ok(()),
+    }
+}
+
 fn operator_test(name: &str, case: Case) -> Result<()> {
     let exported = case.as_exported();
-    match (exported.compile(exported.profile()?)?, REFUSALS.lines().any(|line| line == name)) {
-        (Ok(compiled), is_listed) => {
-            evaluate_and_build(&exported, &compiled, false)?;
-            ensure!(!is_listed, "it converts now; remove it from refusals.txt");
+    check_form(&exported, exported.profile()?, (REFUSALS, name), false)?;
+    let other_form = |case: &Case, profile: Profile, form: &str, only_define| {
+        // The other forms of a refused operator need no lines of their own.
+        let is_refused =
+            REFUSALS.lines().any(|line| line == name) && case.compile(profile.clone())?.is_err();
+        if is_refused {
+            Ok(())
+        } else {
+            check_form(case, profile, (REFUSED_FORMS, &format!("{name} {form}")), only_define)
         }
-        (Err(refusal), false) => bail!(refusal),
-        (Err(_), true) => {}
-    }
-    if case.model.graph.inputs.len() > exported.model.graph.inputs.len()
-        && let Ok(compiled) = case.compile(case.profile()?)?
-    {
-        evaluate_and_build(&case, &compiled, false).context("with every operand as an input")?;
+    };
+    if case.model.graph.inputs.len() > exported.model.graph.inputs.len() {
+        other_form(&case, case.profile()?, "inputs", false)
+            .context("with every operand as an input")?;
     }
     // The ends of these ranges need not suit the operator, so no engine is built for them.
     let mut profile = exported.profile()?;
@@ -162,10 +217,5 @@ fn operator_test(name: &str, case: Case) -> Result<()> {
     {
         length.range = Range { min: 1, opt: length.range.opt, max: length.range.opt + 3 };
     }
-    match exported.compile(profile)? {
-        Ok(compiled) => {
-            evaluate_and_build(&exported, &compiled, true).context("with dynamic shapes")
-        }
-        Err(_) => Ok(()),
-    }
+    other_form(&exported, profile, "dynamic", true).context("with dynamic shapes")
 }

@@ -177,6 +177,11 @@ impl Sampler {
         let [rows, columns] = dynamic.dims().unwrap();
         self.keep(self.b.reshape(&dynamic, &[columns.clone(), 1.into(), rows.clone()]));
         self.keep(self.b.pad(&dynamic, &[(rows.clone(), 1.into())], 7));
+        // A state with another symbol for its length brings the Assertion layer.
+        let (other, body) = (self.float(&[-1, -1]), self.b.repeat());
+        body.limit(TripLimit::Count, &Value::from_dim(1)).unwrap();
+        let state = body.recurrence(&dynamic).unwrap();
+        body.update(&state, &other).unwrap();
         self.keep(self.b.iota(&rows, DType::Int64));
         self.keep(
             self.b.top_k(TopKOperation::Max, &dynamic, &(columns - 1), 1).map(|[values, _]| values),
@@ -297,6 +302,7 @@ pub fn each_alone() -> Vec<(String, Network, BuildOptions)> {
     let whole = every_layer_kind();
     let alone = |output: &Port| {
         let mut network = Network { outputs: vec![output.clone()], ..whole.clone() };
+        network.layers.retain(|layer| layer.kind != LayerKind::Assertion);
         network.remove_dead_layers();
         network.inputs.retain(|port| {
             network.layers.iter().any(|layer| layer.inputs.contains(&Some(port.tensor)))

@@ -33,12 +33,32 @@ pub fn read(folder: &Path, tolerance: Tolerance) -> Result<Case> {
         })
     };
     let data_sets = (0..2).map(data_set).collect::<Result<_>>()?;
-    Ok(Case { model, data_sets, tolerance })
+    Ok(Case { model, data_sets, tolerance, expectations: expectations(folder)? })
+}
+
+/// What a case's `expect.txt` says of it, a line each.
+#[derive(Clone, Copy, PartialEq, strum::EnumString)]
+#[strum(serialize_all = "kebab-case")]
+pub enum Expectation {
+    /// It converts only with `--fallback`.
+    Split,
+    /// ONNX Runtime cannot run it.
+    NoOnnxForm,
+    NoTransposeBetweenConvolutions,
+}
+
+pub fn expectations(folder: &Path) -> Result<Vec<Expectation>> {
+    let path = folder.join("expect.txt");
+    let text = if path.exists() { std::fs::read_to_string(path)? } else { String::new() };
+    text.lines()
+        .map(|line| line.parse().with_context(|| format!("`{line}` in expect.txt")))
+        .collect()
 }
 
 pub fn test(name: &str, case: Case) -> Result<()> {
+    let expects = |wanted| case.expectations.contains(&wanted);
     let expanded = in_onnx_operators(&case.model, &case.profile()?, trtforge::converters()?);
-    if name == "newer_than_fallback" {
+    if expects(Expectation::NoOnnxForm) {
         ensure!(
             expanded.is_err_and(|error| error.to_string().contains("ONNX Runtime cannot run it"))
         );
@@ -47,13 +67,13 @@ pub fn test(name: &str, case: Case) -> Result<()> {
         case.check(|inputs| Ok(session.run(inputs)?.into_iter().flatten().collect()))
             .context("in ONNX's operators")?;
     }
-    if name.starts_with("fallback") {
+    if expects(Expectation::Split) {
         return split(&case, &[])?
             .segments
             .iter()
             .try_for_each(|segment| build(&segment.compiled, false));
     }
-    for family in ["Layout", "Binary"].into_iter().filter(|_| name != "newer_than_fallback") {
+    for family in ["Layout", "Binary"].into_iter().filter(|_| !expects(Expectation::NoOnnxForm)) {
         split(&case, &[family]).with_context(|| format!("with {family} kept out"))?;
     }
     let open = trtforge::Profile::resolve(&case.model, &Default::default(), Unbounded::Allow)?;
@@ -62,7 +82,8 @@ pub fn test(name: &str, case: Case) -> Result<()> {
         let compiled = case.compile(profile)?.map_err(|refusal| anyhow!(refusal));
         let checked = compiled.and_then(|compiled| {
             ensure!(
-                !name.ends_with("convolutional") || !transposes_inside(&compiled),
+                !expects(Expectation::NoTransposeBetweenConvolutions)
+                    || !transposes_inside(&compiled),
                 "it transposes:\n{}",
                 compiled.network
             );
@@ -70,7 +91,7 @@ pub fn test(name: &str, case: Case) -> Result<()> {
         });
         checked.with_context(|| format!("with {form} shapes"))?;
     }
-    random_case(name, case)
+    random_case(name, case.clone())
 }
 
 /// Whether a transpose lies between two convolutions.

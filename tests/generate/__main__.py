@@ -5,11 +5,13 @@ import hashlib
 import shutil
 from pathlib import Path
 
+import graphs
 import onnx
 import onnxruntime
 import operator_tests
 import race_models
 import random_cases
+import written
 
 
 def main():
@@ -18,17 +20,24 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--count", type=int, default=12, help="random cases of each kind")
     parser.add_argument("--only", default="", help="write only the random kinds with this prefix")
+    parser.add_argument("--graphs", type=int, default=250, help="random graphs of many operators")
     options = parser.parse_args()
 
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
+    files = sorted(Path(__file__).parent.rglob("*.*"))
+    sources = b"".join(path.read_bytes() for path in files if path.suffix in (".py", ".txt"))
+    seeded = sources + f"{options} {onnxruntime.__version__}".encode()
     sets = {
         "onnx": (Path(operator_tests.__file__).read_bytes(), operator_tests.write_all),
         "race": (sources, race_models.write_all),
         "random": (
-            sources + f"{options} {onnxruntime.__version__}".encode(),
+            seeded,
             lambda to: random_cases.write_all(to, options.seed, options.count, options.only),
         ),
-    }
+        "graphs": (
+            seeded,
+            lambda to: graphs.write_all(to, options.seed * options.graphs, options.graphs),
+        ),
+    } | {name: (seeded, written.writer(name)) for name in ("exact", "half", "workarounds")}
     for name, (recipe, write) in sets.items():
         digest = hashlib.sha256(recipe + onnx.__version__.encode()).hexdigest()
         stamp = options.folder / f"{name}.sha256"

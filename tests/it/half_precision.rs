@@ -1,9 +1,10 @@
 //! `--precision fp16` and `bf16`.
 
 use serde_json::json;
-use trtforge::{DType, Tensor};
+use trtforge::{DType, Model, Tensor};
 use trtforge_precision::Policy;
 use trtforge_runtime::sample_tensor;
+use trtforge_verify::{Difference, Tolerance};
 
 use crate::patterns::{printed, with_numbers};
 use crate::support::{Folder, Onnx, RUN, int_attribute};
@@ -57,34 +58,95 @@ fn what_would_overflow_or_lose_integers_stays_in_float32() {
     assert_eq!(after_product(&["y = Round a"]), "MatMul Round");
 }
 
-#[test]
-fn an_overflow_shows_on_the_cpu_and_calibrating_or_pinning_cures_it() {
-    let folder = Folder::with(&weighted(&["a = MatMul x w", "b = Mul a 30000", "y = Div b 30000"]));
-    folder.input("x", &Tensor::from_f32(DType::Float32, &[2, 8], vec![100.0; 16]));
-    let is_finite = |options: &str| {
-        folder.run(&format!("{RUN} --precision {options}")).succeeds();
-        folder.output().1.to_f32().iter().all(|value| value.is_finite())
-    };
-    assert!(!is_finite("fp16"));
-    for options in [
-        "bf16",
-        "fp16 --calibrate in",
-        "fp16 --calibrate .",
-        "fp16 --fp32-node b",
-        "fp16 --fp32-op Binary",
-    ] {
-        std::fs::remove_dir_all(folder.path("out")).unwrap();
-        assert!(is_finite(options), "{options}");
-    }
-    let kept = &folder
-        .run("check model.onnx --json --precision fp16 --calibrate in")
-        .succeeds()
-        .json()["float32"][0];
+/// `y` is finite and right, and this is the share of the matmuls that is in 16 bits.
+#[track_caller]
+fn checked_share(folder: &Folder, options: &str) -> f64 {
+    folder.run(RUN).succeeds();
+    let expected = folder.output().1;
+    folder.run(&format!("{RUN} --precision {options}")).succeeds();
+    let difference =
+        Tolerance::of(&Model::default(), DType::Float16).compare(&folder.output().1, &expected);
     assert!(
-        kept["reason"].as_str().unwrap().contains("beyond the 16-bit range")
-            && kept["nodes"] == json!(["b", "y"]),
-        "{kept}"
+        matches!(difference, Difference::Floats { .. }) && difference.is_tolerated(),
+        "{difference}"
     );
+    let report =
+        folder.run(&format!("check model.onnx --json --precision {options}")).succeeds().json();
+    let [half, all] =
+        ["in_16_bits", "all"].map(|key| report["product_flops"][key].as_f64().unwrap());
+    half / all
+}
+
+fn filled(number: f32) -> Tensor {
+    Tensor::from_f32(DType::Float32, &[2, 8], vec![number; 16])
+}
+
+#[test]
+fn no_samples_are_needed_to_avoid_an_overflow() {
+    let folder = Folder::with(&weighted(&["a = MatMul x w", "b = Mul a 30000", "y = Div b 30000"]));
+    folder.input("x", &filled(100.0));
+    assert_eq!(checked_share(&folder, "fp16"), 1.0);
+    assert_eq!(checked_share(&folder, "fp16 --fp32-node a"), 0.0);
+    assert_eq!(checked_share(&folder, "fp16 --fp32-op MatMul"), 0.0);
     folder.run("check model.onnx --calibrate in").fails_with("need --precision fp16");
     folder.run("check model.onnx --precision fp16 --fp32-node c").fails_with("no node `c`");
+}
+
+#[test]
+fn what_is_assumed_of_an_input_is_said_and_samples_raise_it() {
+    let folder = Folder::with(&weighted(&["y = MatMul x w"]));
+    folder.input("x", &filled(1e5));
+    let stderr = folder.run(&format!("{RUN} --precision fp16")).succeeds().stderr;
+    assert!(
+        stderr.contains("Assumed: these inputs stay within ±256") && stderr.contains("`x`"),
+        "{stderr}"
+    );
+    assert_eq!(checked_share(&folder, "fp16 --calibrate in"), 1.0);
+    let stdout = folder.run("check model.onnx --precision fp16 --calibrate in").succeeds().stdout;
+    assert!(stdout.contains("stay within ±400000"), "{stdout}");
+
+    let bounded = Folder::with(&weighted(&["t = Tanh x", "y = MatMul t w"]));
+    let report = bounded.run("check model.onnx --json --precision fp16").succeeds().json();
+    assert_eq!(report["assumptions"], json!([]));
+}
+
+#[test]
+fn calibration_lets_in_what_has_no_bound() {
+    let folder = Folder::with(&weighted(&["t = Tanh x", "e = Tan t", "y = MatMul e w"]));
+    folder.input("x", &filled(0.5));
+    assert_eq!(checked_share(&folder, "fp16"), 0.0);
+    assert_eq!(checked_share(&folder, "fp16 --calibrate in"), 1.0);
+}
+
+#[test]
+fn a_deep_stack_is_in_16_bits_only_while_its_estimated_size_leaves_room() {
+    let share_with = |gain: &str| {
+        let layer =
+            |n: usize| [format!("p{n} = MatMul h{n} w"), format!("h{} = Mul p{n} {gain}", n + 1)];
+        let lines: Vec<_> = (0..40).flat_map(layer).collect();
+        let nodes: Vec<_> = ["h0 = Identity x"]
+            .into_iter()
+            .chain(lines.iter().map(String::as_str))
+            .chain(["y = Neg h40"])
+            .collect();
+        // Orthogonal, so it keeps a vector's norm, and its intervals grow 2.8 times in each layer.
+        let hadamard = (0..64u32).map(
+            |at| if ((at / 8) & (at % 8)).count_ones() % 2 == 0 { 1.0 } else { -1.0 } / 8f32.sqrt(),
+        );
+        let folder = Folder::with(
+            &with_numbers("2 8", &nodes).constant("w", Tensor::new(&[8, 8], hadamard.collect())),
+        );
+        folder.input("x", &sample_tensor(DType::Float32, &[2, 8], 3));
+        checked_share(&folder, "fp16")
+    };
+    assert_eq!(share_with("1"), 1.0);
+    assert!(share_with("2") < 0.5);
+}
+
+#[test]
+#[ignore = "needs ONNX Runtime; run `cargo xtask test`"]
+fn nothing_is_assumed_of_a_tensor_from_outside_tensorrt() {
+    let folder = Folder::with(&weighted(&["e = Exp x", "y = MatMul e w"]));
+    folder.input("x", &filled(20.0));
+    assert_eq!(checked_share(&folder, "fp16 --fallback --keep-out-op Exp"), 0.0);
 }

@@ -1,5 +1,6 @@
 //! Tests of the library and of the command line. One binary, so that it links once.
 
+mod assumptions;
 mod bad_input;
 #[cfg(feature = "tensorrt")]
 mod bench;

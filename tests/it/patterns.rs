@@ -137,7 +137,8 @@ fn attention() {
     let also_read = ["o = MatMul p x", "r = ReduceSum s", "y = Add o r"];
     assert!(!with(3, &also_read, -5.0).contains("Attention"));
     let guarded = ["n = IsNaN p", "z = Where n 0 p", "y = MatMul z x"];
-    assert_eq!(with(3, &guarded, f32::NEG_INFINITY), "Prod Attention Select");
+    assert_eq!(with(3, &guarded, f32::NEG_INFINITY), "Prod Attention IsNan Or Prod Reduce Select");
+    assert_eq!(with(3, &guarded, -5.0), "Prod Attention");
     assert_eq!(
         with(2, &["y = MatMul p x"], -5.0),
         "MatrixMultiply(None, Transpose) Div Sum SoftMax MatrixMultiply(None, None)"

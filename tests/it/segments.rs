@@ -5,11 +5,11 @@ use std::time::Instant;
 
 use trtforge::{DType, Model, Profile, ShapeOptions, Tensor, Unbounded};
 use trtforge_fallback::{Error, Executor, Place, Plan, Request, bisect, segment_nodes};
-use trtforge_formats::onnx::proto::{self, AttributeType};
+use trtforge_formats::onnx::proto::{self};
 use trtforge_layers::Network;
 use trtforge_runtime::sample_tensor;
 
-use crate::support::{Onnx, int_attribute, node};
+use crate::support::{Onnx, graph_attribute, int_attribute, node};
 
 pub fn plan(model: &Model, dims: &[&str], request: &Request) -> Plan {
     let shapes = ShapeOptions {
@@ -23,18 +23,6 @@ pub fn keeping_out(names: Vec<String>) -> Request<'static> {
     let keep_out =
         trtforge_graph::Selector { names: names.into_iter().collect(), kinds: Vec::new() };
     Request { keep_out, min_segment_size: Some(1), ..Request::new(trtforge::converters().unwrap()) }
-}
-
-fn branch(name: &str, line: &str) -> proto::Attribute {
-    let node = node(line);
-    let output = vec![proto::ValueInfo { name: node.output[0].clone(), r#type: None }];
-    let graph = proto::Graph { name: name.into(), node: vec![node], output, ..Default::default() };
-    proto::Attribute {
-        name: name.into(),
-        g: Some(graph.into()),
-        r#type: AttributeType::Graph as i32,
-        ..Default::default()
-    }
 }
 
 /// Every value is `[n, 4]`. Some nodes capture values, compute on shapes, or pass a sequence.
@@ -58,8 +46,8 @@ fn random_model(rng: &mut fastrand::Rng) -> Onnx {
             ]),
             2 => nodes.push(proto::Node {
                 attribute: vec![
-                    branch("then_branch", &format!("inner = Neg {a}")),
-                    branch("else_branch", &format!("inner = Abs {b}")),
+                    graph_attribute("then_branch", &[&format!("inner = Neg {a}")], &["inner"]),
+                    graph_attribute("else_branch", &[&format!("inner = Abs {b}")], &["inner"]),
                 ],
                 ..node(&format!("{v} = If is_positive"))
             }),

@@ -53,6 +53,23 @@ pub fn float_attribute(name: &str, f: f32) -> proto::Attribute {
     }
 }
 
+/// A subgraph with no inputs.
+pub fn graph_attribute(name: &str, nodes: &[&str], outputs: &[&str]) -> proto::Attribute {
+    let output = outputs.iter().map(|&name| proto::ValueInfo { name: name.into(), r#type: None });
+    let graph = proto::Graph {
+        name: name.into(),
+        node: nodes.iter().map(|line| node(line)).collect(),
+        output: output.collect(),
+        ..Default::default()
+    };
+    proto::Attribute {
+        name: name.into(),
+        g: Some(graph.into()),
+        r#type: AttributeType::Graph as i32,
+        ..Default::default()
+    }
+}
+
 /// `shape` is lengths and names, separated by spaces.
 pub fn value(name: &str, dtype: DType, shape: &str) -> proto::ValueInfo {
     let dim = |word: &str| proto::Dimension {

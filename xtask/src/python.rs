@@ -36,12 +36,12 @@ impl Environment {
     /// One of the environment's programs, to run in the workspace's root.
     pub fn tool(&self, name: &str) -> Command {
         let mut command = Command::new(self.0.join("bin").join(name));
-        command.current_dir(root());
+        command.current_dir(root()).env("ORT_DISABLE_TELEMETRY", "1");
         command
     }
 
     /// Lets trtforge find the wheels, as it would in an activated environment.
     pub fn activate<'c>(&self, command: &'c mut Command) -> &'c mut Command {
-        command.env("VIRTUAL_ENV", &self.0)
+        command.env("VIRTUAL_ENV", &self.0).env("ORT_DISABLE_TELEMETRY", "1")
     }
 }

@@ -127,9 +127,10 @@ fn linear_attention(op: &Op, b: &Builder) -> Result<[Option<Value>; 3]> {
     // Each token's vectors, as columns or rows that broadcast against the state.
     let each = |x: &Value, axis: usize| steps.iterate(&to_float32(b, x)?, axis, false);
     let token = |x: &Value, new_axis: usize| b.unsqueeze(&each(x, 2)?, &[new_axis]);
-    let before = steps.recurrence(
-        &past.map_or_else(|| b.full(&shape, DType::Float32, 0), |past| to_float32(b, &past))?,
-    )?;
+    let before = steps.recurrence(&past.map_or_else(
+        || b.full(&shape, DType::Float32, 0),
+        |past| b.reshape(&to_float32(b, &past)?, &shape),
+    )?)?;
     let (mut state, column, mut written) = (before.clone(), token(&keys, 3)?, token(&values, 2)?);
     if is_gated {
         state = b.mul(state, b.exp(&token(&heads_of(&op.input(4)?, state_heads, 0)?, 3)?)?)?;

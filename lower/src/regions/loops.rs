@@ -69,16 +69,17 @@ impl Loop<'_> {
     fn in_shape_of(&self, state: &Value, next: &Value) -> Result<Value> {
         let b = self.builder;
         let pairs = || state.shape().iter().zip(next.shape()).filter(|(a, b)| a != b);
-        // A check is of use only where the inputs can pass it, as when two of their dimensions are
+        // A check is of use only where the inputs can pass it, as when two dimensions are
         // equal and the model does not say so. A state that grows or shrinks is refused.
         let can_be_checked = |(a, c): (&Dim, &Dim)| {
+            let is_replaced = a.fixed().is_none() && c.fixed().is_some();
             let agree_at = |length: i64| {
                 let value_of = |_: &Symbol| length;
                 a.evaluate(&value_of) == c.evaluate(&value_of)
             };
             [a, c].iter().all(|dim| b.emitter.borrow().is_known_before(dim, self.first_layer))
                 && !a.differs_from(c)
-                && [2, 3, 7, 64, 1001].into_iter().all(agree_at)
+                && (is_replaced || [2, 3, 7, 64, 1001].into_iter().all(agree_at))
         };
         if state.rank() != next.rank() || !pairs().all(can_be_checked) {
             decline!("a loop's state goes from {state} to {next}, and TensorRT needs one shape");

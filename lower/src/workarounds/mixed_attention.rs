@@ -5,20 +5,19 @@ use std::sync::Arc;
 use trtforge_layers::ElementWiseOperation::{Greater, Sub, Sum};
 use trtforge_layers::{
     CausalMaskKind, GatherMode, Layer, LayerKind, MatrixOperation, Network, Operand, TensorId,
-    infer,
+    TensorType, infer,
 };
 use trtforge_tensor::{DType, Dim, Tensor};
 
-/// In a network that has 16-bit tensors, writes each float32 attention as matmuls and a softmax.
+/// Writes each float32 attention that comes after a 16-bit tensor as matmuls and a softmax.
 pub fn unfuse_float32_attention(network: &mut Network) {
-    let computed = network.layers.iter().flat_map(|layer| layer.outputs.iter().copied());
-    let mut tensors = computed.chain(network.inputs.iter().map(|port| port.tensor));
-    if !tensors.any(|id| matches!(network[id].dtype, DType::Float16 | DType::BFloat16)) {
-        return;
-    }
+    let is_16_bit = |ty: &TensorType| matches!(ty.dtype, DType::Float16 | DType::BFloat16);
+    let mut follows_16_bits: Vec<_> = network.tensors.iter().map(is_16_bit).collect();
     for layer in std::mem::take(&mut network.layers) {
+        let follows = layer.inputs.iter().flatten().any(|id| follows_16_bits[id.index()]);
+        layer.outputs.iter().for_each(|id| follows_16_bits[id.index()] |= follows);
         match layer.kind {
-            LayerKind::Attention(causal) if network[layer.outputs[0]].dtype == DType::Float32 => {
+            LayerKind::Attention(causal) if follows && !is_16_bit(&network[layer.outputs[0]]) => {
                 Pieces { network, source: layer.source.clone() }.attention(layer, causal)
             }
             _ => network.layers.push(layer),

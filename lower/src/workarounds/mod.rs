@@ -1,7 +1,7 @@
 //! What avoids the faults of TensorRT-RTX 1.7's builder. None of it changes a result.
 //!
-//! Each item states its fault, and has a test in `tests/it/workarounds.rs`. Two are applied where
-//! their decisions are made: `tensorrt/src/definition.rs` names every dynamic input dimension, and
+//! Each item states its fault, and has a case in `tests/generate/written/workarounds.txt`. Two are
+//! applied where their decisions are made: `tensorrt/src/definition.rs` names every dynamic input dimension, and
 //! `precision/src/choose.rs` puts a softmax's guard against NaN into 16 bits.
 
 mod attention;

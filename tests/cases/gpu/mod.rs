@@ -15,13 +15,24 @@ use trtforge_layers::Network;
 use trtforge_runtime::sample_tensor;
 
 use crate::case::{Case, compare};
+use crate::tensorflow::{Expectation, expectations};
 use crate::{REFUSALS, for_each_case, sampler, session, trial};
 
 /// A GPU's functions are less exact than the evaluator's.
 const GPU_TOLERANCE: crate::case::Tolerance =
     crate::case::Tolerance { float32: 1e-3, least_size: 0.1 };
 
-const GROUPS: [&str; 7] = ["cupti", "execution", "layers", "onnx", "random", "tensorflow", "race"];
+const GROUPS: [&str; 9] = [
+    "cupti",
+    "execution",
+    "layers",
+    "onnx",
+    "random",
+    "exact",
+    "workarounds",
+    "tensorflow",
+    "race",
+];
 
 fn gpu() -> Result<Arc<CudaContext>> {
     Ok(Driver::load()?.open(0)?)
@@ -50,13 +61,18 @@ pub fn trials(root: &Path) -> Vec<Trial> {
     });
     let mut tensorflow =
         for_each_case(root, "tensorflow", "gpu::", |_, case| matches_the_evaluator(&case));
-    tensorflow.retain(|test| !test.name().contains("::fallback_"));
+    tensorflow.retain(|test| {
+        let folder = root.join(test.name().trim_start_matches("gpu::").replace("::", "/"));
+        !expectations(&folder).is_ok_and(|own| own.contains(&Expectation::Split))
+    });
     let groups = [
         vec![trial("gpu::cupti".into(), cupti::sees_a_known_kernel_and_copy)],
         execution::trials(root),
         layers.collect(),
         operator_tests,
         for_each_case(root, "random", "gpu::", |_, case| matches_the_evaluator(&case)),
+        for_each_case(root, "exact", "gpu::", |_, case| matches_the_evaluator(&case)),
+        for_each_case(root, "workarounds", "gpu::", |_, case| matches_the_evaluator(&case)),
         tensorflow,
         for_each_case(root, "race", "gpu::", race::is_no_slower_than_the_parser),
     ];

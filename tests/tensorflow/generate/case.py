@@ -9,6 +9,8 @@ from tensorflow.python.framework.convert_to_constants import convert_variables_t
 
 ROOT = Path(__file__).parent.parent / "cases"
 CASES = {}
+# For some cases, a line of the expect.txt that tests/cases/tensorflow.rs reads.
+EXPECTATIONS = {}
 # A shape is written with these letters and with numbers. Each data set has its own sizes.
 SIZES = [{"n": 1, "h": 7, "w": 8, "t": 3}, {"n": 3, "h": 10, "w": 13, "t": 6}]
 random = np.random.default_rng()
@@ -47,6 +49,8 @@ def write(name):
     shutil.rmtree(ROOT / name, ignore_errors=True)
     (ROOT / name).mkdir(parents=True)
     CASES[name](ROOT / name)
+    if EXPECTATIONS.get(name):
+        (ROOT / name / "expect.txt").write_text(EXPECTATIONS[name] + "\n")
 
 
 def flat(outputs):
@@ -74,13 +78,15 @@ def save_graph(folder, graph_def, inputs, names):
         save_data(folder, samples(inputs), run)
 
 
-def frozen(name=None, control_flow="functions", **inputs):
+def frozen(name=None, control_flow="functions", expect=None, **inputs):
     """Makes a case of a function from tensors to a dict of them.
 
     Its control flow is written as "functions", is "lowered" from those, or is TensorFlow 1's "v1".
     """
 
     def register(function):
+        EXPECTATIONS[name or function.__name__] = expect
+
         def named(*tensors):
             outputs = list(flat(function(*tensors)))
             return [tf.identity(value, f"out/{key}") for key, value in outputs]
@@ -107,10 +113,12 @@ def frozen(name=None, control_flow="functions", **inputs):
     return register
 
 
-def saved(name=None, **inputs):
+def saved(name=None, expect=None, **inputs):
     """Makes a case of a function that is given a path and TensorSpecs, and writes a SavedModel."""
 
     def register(function):
+        EXPECTATIONS[name or function.__name__] = expect
+
         def build(folder):
             path = str(folder / "model")
             function(path, [own.spec(key) for key, own in inputs.items()])

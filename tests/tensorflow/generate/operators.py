@@ -28,7 +28,7 @@ def unary(x, k):
     }
 
 
-@frozen(x=Input("n 5"))
+@frozen(expect="no-onnx-form", x=Input("n 5"))
 def newer_than_fallback(x):
     return {
         **each("Expm1 Log1p", x=x * 1e-6),
@@ -183,7 +183,7 @@ def combined_suppression(boxes, scores):
     }
 
 
-@frozen(x=Input("h 4"), k=Input("h", "int32", 0, 4))
+@frozen(expect="split", x=Input("h 4"), k=Input("h", "int32", 0, 4))
 def fallback_shapes_from_data(x, k):
     features = tf.nn.relu(tf.matmul(x, weights(4, 4)))
     chosen = tf.boolean_mask(features, k > 0)

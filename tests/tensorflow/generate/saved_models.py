@@ -63,7 +63,8 @@ for version, library in {"keras3": keras, "keras2": tf_keras}.items():
         (sequential, {"tokens": TOKENS}),
         (decoder, {"tokens": TOKENS, "state": Input("n 3")}),
     ):
-        saved(f"{version}_{build.__name__}", **inputs)(partial(export, library, build))
+        expect = "no-transpose-between-convolutions" if build is convolutional else None
+        saved(f"{version}_{build.__name__}", expect, **inputs)(partial(export, library, build))
 
 
 @saved(x=Input("n 3"))
