@@ -102,6 +102,11 @@ impl Emitter {
         Ok(self.value(range))
     }
 
+    /// Whether a tensor is computed from constants and dimensions alone.
+    pub fn is_from_shapes(&self, id: TensorId) -> bool {
+        self.from_shapes[id.index()]
+    }
+
     /// Appends a layer whose output types are known, even if there is an equal one.
     pub fn append(
         &mut self,

@@ -123,7 +123,13 @@ impl Builder {
         k: &Dim,
         axis: usize,
     ) -> Result<[Value; 2]> {
-        if !k.is_at_most(MAX_TOP_K) {
+        let most = Dim::from(k.bounds().max);
+        if !self.builds_top_k(k) && k.bounds().max <= x.shape[axis].bounds().min {
+            let [values, indices] = self.top_k(operation, x, &most, axis)?;
+            let first = |all: &Value| self.slice(all, axis, Span::new(0, k));
+            return Ok([first(&values)?, first(&indices)?]);
+        }
+        if !k.is_at_most(MAX_TOP_K) || !self.builds_top_k(k) {
             let indices = self.slice(
                 &self.sorted_order(x, axis, operation == TopKOperation::Max)?,
                 axis,

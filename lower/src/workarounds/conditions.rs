@@ -45,7 +45,10 @@ impl Builder {
             network.inputs.iter().any(|port| network[port.tensor].fixed_shape().is_none())
         };
         let is_outermost = self.open_regions.get() == 0 && !self.is_sketch();
-        match has_dynamic_input && is_outermost && self.producer(condition).is_some() {
+        // A condition on dimensions can be constant over the profile, and the loop then crashes it.
+        let is_from_data = self.producer(condition).is_some()
+            && condition.tensor_id().is_some_and(|id| !self.emitter.borrow().is_from_shapes(id));
+        match has_dynamic_input && is_outermost && is_from_data {
             true => self.through_loop(condition),
             false => Ok(condition.clone()),
         }

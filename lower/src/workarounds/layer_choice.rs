@@ -49,6 +49,11 @@ impl Builder {
             || (self.is_beside_regions && resize_fails_after_region(interpolation, x.shape(), to)))
     }
 
+    /// Inside a loop or conditional, a top-k's `k` must be fixed ("shapeInput is not initialized").
+    pub(crate) fn builds_top_k(&self, k: &Dim) -> bool {
+        k.fixed().is_some() || self.open_regions.get() == 0
+    }
+
     /// A deconvolution cannot be both strided and dilated.
     pub fn builds_deconvolution(&self, window: &Window) -> bool {
         [&window.stride, &window.dilation].iter().any(|steps| steps.iter().all(|&step| step <= 1))
