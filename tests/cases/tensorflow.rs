@@ -91,7 +91,7 @@ pub fn test(name: &str, case: Case) -> Result<()> {
         });
         checked.with_context(|| format!("with {form} shapes"))?;
     }
-    random_case(name, case.clone())
+    random_case(name, case)
 }
 
 /// Whether a transpose lies between two convolutions.

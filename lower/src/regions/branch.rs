@@ -79,8 +79,7 @@ impl Builder {
         let lengths = [then, otherwise].map(|length| Value::from_dims(&[length.max(0)]));
         let length = self.select(&condition, &lengths[0], &lengths[1])?;
         let bounds = then.max(0).bounds().hull(otherwise.max(0).bounds());
-        // TensorRT's own bound for the length can turn out negative ("checkVolume").
-        let length = self.clamp(&length, 0, bounds.max)?;
+        let length = self.with_stated_bound(&length, bounds.max)?;
         self.emitter.borrow_mut().range_by_data(&length, bounds)
     }
 }

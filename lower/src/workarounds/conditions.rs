@@ -54,6 +54,12 @@ impl Builder {
         }
     }
 
+    /// The builder's own bound for a length that a condition selects can be negative ("checkVolume").
+    /// The seeded graph 240 shows it.
+    pub(crate) fn with_stated_bound(&self, length: &Value, most: i64) -> Result<Value> {
+        self.clamp(length, 0, most)
+    }
+
     /// The same value, as the result of a loop that does nothing.
     pub(crate) fn through_loop(&self, x: &Value) -> Result<Value> {
         let once = self.repeat();

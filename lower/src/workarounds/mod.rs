@@ -1,7 +1,8 @@
 //! What avoids the faults of TensorRT-RTX 1.7's builder. None of it changes a result.
 //!
-//! Each item states its fault, and has a case in `tests/generate/written/workarounds.txt`. Two are
-//! applied where their decisions are made: `tensorrt/src/definition.rs` names every dynamic input dimension, and
+//! Each item states its fault. Their cases are in `tests/generate/written/workarounds.txt`, and
+//! that of `own_weights` is the random kind `products_with_shared_weights`. Two are applied where
+//! their decisions are made: `tensorrt/src/definition.rs` names every dynamic input dimension, and
 //! `precision/src/choose.rs` puts a softmax's guard against NaN into 16 bits.
 
 mod attention;
