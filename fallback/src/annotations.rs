@@ -24,7 +24,7 @@ fn computed(model: &Model) -> Vec<ValueId> {
 }
 
 /// The model with no type on any node's output.
-pub(crate) fn without_types(model: &Model) -> Model {
+pub fn without_types(model: &Model) -> Model {
     let mut bare = model.clone();
     computed(model).into_iter().for_each(|id| bare[id].declared = None);
     bare

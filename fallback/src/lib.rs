@@ -14,6 +14,7 @@ mod splitter;
 mod stable_forms;
 mod survey;
 
+pub use annotations::without_types;
 pub use blame::{bisect, named_in};
 pub use execute::{Executor, segment_nodes, standing_for};
 pub use expansion::in_onnx_operators;

@@ -161,6 +161,12 @@ impl LayerKind {
         self.into()
     }
 
+    /// Whether it is a matmul, a convolution or an attention.
+    pub fn is_product(&self) -> bool {
+        use LayerKind::*;
+        matches!(self, Attention(_) | Convolution(_) | Deconvolution(_) | MatrixMultiply(..))
+    }
+
     /// The tensors that the layer itself holds.
     pub fn weights(&self) -> Vec<&Tensor> {
         match self {

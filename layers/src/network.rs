@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use trtforge_tensor::{DType, Dim, Tensor};
 
-use crate::{LayerKind, Region};
+use crate::{LayerKind, Operand, Region, infer};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct TensorId(u32);
@@ -65,6 +65,24 @@ impl Network {
     pub fn add_tensor(&mut self, ty: TensorType) -> TensorId {
         self.tensors.push(ty);
         TensorId(u32::try_from(self.tensors.len() - 1).expect("memory runs out before ids do"))
+    }
+
+    /// Appends a layer with one output, for a rewrite that has made the operands fit. `elements` are
+    /// those of the first input, if it is a shape.
+    pub fn add_layer(
+        &mut self,
+        kind: LayerKind,
+        inputs: &[TensorId],
+        mut elements: Option<Vec<Dim>>,
+        source: &Arc<str>,
+    ) -> TensorId {
+        let operand =
+            |&id: &TensorId| Some(Operand { ty: self[id].clone(), elements: elements.take() });
+        let types = infer(&kind, &inputs.iter().map(operand).collect::<Vec<_>>());
+        let output = self.add_tensor(types.expect("the operands were made to fit").remove(0));
+        let inputs = inputs.iter().copied().map(Some).collect();
+        self.layers.push(Layer { kind, inputs, outputs: vec![output], source: source.clone() });
+        output
     }
 
     /// For each tensor, the index of the layer that computes it.

@@ -11,7 +11,7 @@ use trtforge_tensor::DType;
 
 use crate::bounds::{Sizes, is_bounded};
 use crate::scaling::{Evidence, Exponents, Operand, SMALLEST_NORMAL, Scaler};
-use crate::{Policy, is_product, needs};
+use crate::{Policy, needs};
 
 /// A smaller table is not worth a rounding.
 const SMALLEST_TABLE: usize = 4096;
@@ -137,7 +137,7 @@ impl Chooser<'_> {
         let is_representable = |number: f32| {
             number == 0.0
                 || self.policy.dtype == DType::BFloat16
-                || (SMALLEST_NORMAL..=65504.0).contains(&number.abs().into())
+                || (SMALLEST_NORMAL..=self.policy.largest().into()).contains(&number.abs().into())
         };
         match &layer.kind {
             _ if self.policy.pinned.contains(&*layer.source) => Some(Reason::Pinned),
@@ -195,7 +195,7 @@ impl Chooser<'_> {
     fn choose(&mut self, layer: &Layer) -> Choice {
         use LayerKind::*;
         let (kind, read) = (&layer.kind, self.read(layer));
-        let (is_product, is_lookup) = (is_product(kind), self.is_lookup(layer));
+        let (is_product, is_lookup) = (kind.is_product(), self.is_lookup(layer));
         let class = read.iter().map(|own| own.class).max().unwrap_or(Class::Plain);
         let source_type = layer.inputs.first().copied().flatten().map(|id| self.network[id].dtype);
         let is_data = is_lookup

@@ -10,7 +10,7 @@ mod scaling;
 
 use std::collections::{HashMap, HashSet};
 
-use trtforge_layers::{LayerKind, Network};
+use trtforge_layers::Network;
 use trtforge_tensor::{DType, Tensor};
 
 pub use choose::Reason;
@@ -55,11 +55,6 @@ pub fn largest_finite(tensor: &Tensor) -> f32 {
     f32::from_bits(
         bits.map(|own| if own < f32::INFINITY.to_bits() { own } else { 0 }).max().unwrap_or(0),
     )
-}
-
-fn is_product(kind: &LayerKind) -> bool {
-    use LayerKind::*;
-    matches!(kind, Attention(_) | Convolution(_) | Deconvolution(_) | MatrixMultiply(..))
 }
 
 impl Policy {

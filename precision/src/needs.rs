@@ -7,8 +7,8 @@ use trtforge_layers::UnaryOperation::{Ceil, Exp, Floor, Log, Recip, Round, Sqrt}
 use trtforge_layers::{Layer, LayerKind, Network, TensorId};
 use trtforge_tensor::DType;
 
+use crate::Reason;
 use crate::bounds::is_bounded;
-use crate::{Reason, is_product};
 
 /// A need reaches back to the product that the tensor comes from.
 pub(crate) fn float32_needs(network: &Network) -> Vec<Option<Reason>> {
@@ -29,7 +29,7 @@ pub(crate) fn float32_needs(network: &Network) -> Vec<Option<Reason>> {
             (Cast(to), _) if to.is_integer() => (inputs, Reason::Rounded),
             (Unary(Ceil | Floor | Round) | ElementWise(FloorDiv), _) => (inputs, Reason::Rounded),
             (GridSample { .. }, _) => (&inputs[1..], Reason::Rounded),
-            (kind, _) if is_product(kind) => continue,
+            (kind, _) if kind.is_product() => continue,
             (_, Some(Reason::SmallValues)) if ends_small_values => continue,
             (_, Some(need)) => (inputs, need),
             (Unary(Log | Recip | Sqrt), _) => (inputs, Reason::SmallValues),
@@ -70,7 +70,7 @@ fn residual_sums(network: &Network) -> Vec<TensorId> {
 /// The tensors between a softmax and the products before it.
 pub(crate) fn scores(network: &Network) -> Vec<bool> {
     let mut is_score = vec![false; network.tensors.len()];
-    for layer in network.layers.iter().rev().filter(|layer| !is_product(&layer.kind)) {
+    for layer in network.layers.iter().rev().filter(|layer| !layer.kind.is_product()) {
         let passes_on =
             !is_bounded(&layer.kind) && layer.outputs.iter().any(|id| is_score[id.index()]);
         if passes_on || matches!(layer.kind, LayerKind::SoftMax { .. }) {

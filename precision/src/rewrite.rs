@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use trtforge_layers::{ElementWiseOperation, Layer, LayerKind, Network, Operand, TensorId, infer};
+use trtforge_layers::{ElementWiseOperation, Layer, LayerKind, Network, TensorId};
 use trtforge_tensor::{DType, Tensor};
 
 use crate::Policy;
@@ -134,18 +134,7 @@ impl Rewriter<'_> {
     }
 
     pub fn emit(&mut self, kind: LayerKind, inputs: &[TensorId], source: &Arc<str>) -> TensorId {
-        let operand =
-            |&id: &TensorId| Some(Operand { ty: self.network[id].clone(), elements: None });
-        let types = infer(&kind, &inputs.iter().map(operand).collect::<Vec<_>>());
-        let output =
-            self.network.add_tensor(types.expect("the operands were made to fit").remove(0));
-        let inputs = inputs.iter().copied().map(Some).collect();
-        self.network.layers.push(Layer {
-            kind,
-            inputs,
-            outputs: vec![output],
-            source: source.clone(),
-        });
+        let output = self.network.add_layer(kind, inputs, None, source);
         self.change(output, Format::FLOAT32);
         output
     }

@@ -1,7 +1,5 @@
 //! Finds the powers of two that bring a layer's operands and result into the 16-bit range.
 
-use std::cell::Cell;
-
 use trtforge_layers::ActivationType::{LeakyRelu, Relu};
 use trtforge_layers::ElementWiseOperation::{Div, Equal, Greater, Less, Max, Min, Prod, Sub, Sum};
 use trtforge_layers::UnaryOperation::{Abs, IsInf, IsNan, Neg};
@@ -81,7 +79,7 @@ pub(crate) struct Scaler<'s> {
     pub operand: &'s dyn Fn(TensorId) -> Operand,
     pub layer: &'s Layer,
     /// The weakest evidence to accept.
-    pub accepts: Cell<Evidence>,
+    pub accepts: Evidence,
 }
 
 impl Scaler<'_> {
@@ -91,10 +89,7 @@ impl Scaler<'_> {
         if self.policy.dtype == DType::BFloat16 {
             return Some((Exponents::default(), Proof));
         }
-        let with = |evidence| {
-            self.accepts.set(evidence);
-            self.exponents()
-        };
+        let with = |accepts| Self { accepts, ..*self }.exponents();
         // Samples only let a layer into 16 bits that would otherwise stay out.
         let (exponents, weakest) =
             [Estimate, Samples].into_iter().find_map(|own| Some((with(own)?, own)))?;
@@ -103,7 +98,7 @@ impl Scaler<'_> {
     }
 
     fn stays_below(&self, x: &Operand, exponent: i32, limit: f64) -> bool {
-        let (accepts, Size { bound, usual_peak, depth, .. }) = (self.accepts.get(), x.size);
+        let (accepts, Size { bound, usual_peak, depth, .. }) = (self.accepts, x.size);
         let is_proven = bound * 2f64.powi(exponent) <= limit
             && (depth.is_none() || accepts >= Evidence::InputSize);
         let samples_fit = x.measured.map(|largest| largest * SAMPLE_MARGIN <= limit);
@@ -122,7 +117,7 @@ impl Scaler<'_> {
         let keeps_digits = x.size.bound == 0.0
             || x.held == Some(exponent)
             || x.size.usual.min(x.size.bound) * 2f64.powi(exponent) >= smallest
-            || (self.accepts.get() == Evidence::Samples
+            || (self.accepts == Evidence::Samples
                 && exponent == 0
                 && x.measured.is_some_and(|own| own >= 64.0 * smallest));
         keeps_digits && self.stays_below(x, exponent, LARGEST)
@@ -215,7 +210,7 @@ impl Scaler<'_> {
         let (query, key, value) = (self.input(0)?, self.input(1)?, self.input(2)?);
         let mut scores = self.sizes.scores[&self.layer.outputs[0]];
         // Samples do not show the scores, but they do show that the model is of the usual kind.
-        let is_calibrated = self.accepts.get() == Evidence::Samples && query.measured.is_some();
+        let is_calibrated = self.accepts == Evidence::Samples && query.measured.is_some();
         scores.depth = scores.depth.or(is_calibrated.then_some(0)).map(|depth| depth + 2);
         let of_query =
             self.choices(&query).into_iter().find(|exponent| self.fits(&key, -exponent))?;

@@ -31,18 +31,11 @@ impl Compiled {
 
     /// The FLOPs of the matmuls, convolutions and attention layers in 16 bits, and of them all.
     pub fn product_flops(&self) -> [u64; 2] {
-        use LayerKind::*;
         let (network, value_of, mut flops) = (&self.network, self.optimal_values(), [0u64; 2]);
-        for layer in &network.layers {
-            if matches!(
-                layer.kind,
-                Attention(_) | Convolution(_) | Deconvolution(_) | MatrixMultiply(..)
-            ) {
-                let own =
-                    cost_of(network, layer, &|dim| dim.evaluate(&value_of).max(0) as u64).flops;
-                let first = usize::from(network[layer.outputs[0]].dtype.bits() > 16);
-                flops[first..].iter_mut().for_each(|total| *total = total.saturating_add(own));
-            }
+        for layer in network.layers.iter().filter(|layer| layer.kind.is_product()) {
+            let own = cost_of(network, layer, &|dim| dim.evaluate(&value_of).max(0) as u64).flops;
+            let first = usize::from(network[layer.outputs[0]].dtype.bits() > 16);
+            flops[first..].iter_mut().for_each(|total| *total = total.saturating_add(own));
         }
         flops
     }

@@ -4,12 +4,12 @@ use trtforge::{DType, Tensor};
 use trtforge_formats::encode_npy;
 use trtforge_formats::onnx::proto;
 
-use crate::support::{Folder, Onnx, RUN, floats, graph_attribute, int_attribute, value};
+use crate::support::{Folder, Onnx, RUN, floats, int_attribute, node, subgraph, value};
 
 /// `y` counts the elements of `x`'s state after three passes, each of which ends in `next`.
 fn looping(step: &[&str]) -> Onnx {
-    let mut body =
-        graph_attribute("body", &[&["still = Identity runs"], step].concat(), &["still", "next"]);
+    let nodes = ["still = Identity runs"].iter().chain(step).map(|line| node(line)).collect();
+    let mut body = subgraph("body", "", nodes, "still next");
     body.g.as_mut().unwrap().input = vec![
         value("i", DType::Int64, ""),
         value("runs", DType::Bool, ""),
@@ -50,8 +50,8 @@ fn a_loop_state_that_may_be_broadcast_is_checked_even_if_only_its_size_is_read()
 #[test]
 fn a_branch_that_cannot_run_is_a_refusal_and_not_an_invalid_model() {
     let mut model = Onnx::new("3", &["y = If c"])
-        .attribute(0, graph_attribute("then_branch", &["sum = Add x pair"], &["sum"]))
-        .attribute(0, graph_attribute("else_branch", &["same = Neg x"], &["same"]))
+        .attribute(0, subgraph("then_branch", "", vec![node("sum = Add x pair")], "sum"))
+        .attribute(0, subgraph("else_branch", "", vec![node("same = Neg x")], "same"))
         .constant("pair", floats(&[1.0, 2.0]));
     model.graph.input.push(value("c", DType::Bool, ""));
     let refusal = model.compile_with(trtforge::converters().unwrap(), &[]).unwrap_err();

@@ -1,10 +1,10 @@
 //! Small models that ask for the impossible get an answer quickly, in little memory.
 
 use trtforge::Tensor;
-use trtforge_formats::onnx::proto::{self, AttributeType};
+use trtforge_formats::onnx::proto;
 use trtforge_formats::onnx::tensor_to_proto;
 
-use crate::support::{BINARY, Finished, Folder, Onnx, int_attribute, node};
+use crate::support::{BINARY, Finished, Folder, Onnx, int_attribute, node, subgraph};
 
 #[track_caller]
 fn assert_checked(model: &Onnx, status: i32, words: &str) {
@@ -19,27 +19,6 @@ fn assert_checked(model: &Onnx, status: i32, words: &str) {
         "{:?}: {printed:.2000}",
         finished.status
     );
-}
-
-fn subgraph(name: &str, inputs: &str, nodes: Vec<proto::Node>, outputs: &str) -> proto::Attribute {
-    let infos = |names: &str| {
-        names
-            .split_whitespace()
-            .map(|name| proto::ValueInfo { name: name.into(), r#type: None })
-            .collect()
-    };
-    let graph = proto::Graph {
-        node: nodes,
-        input: infos(inputs),
-        output: infos(outputs),
-        ..Default::default()
-    };
-    proto::Attribute {
-        name: name.into(),
-        g: Some(graph.into()),
-        r#type: AttributeType::Graph as i32,
-        ..Default::default()
-    }
 }
 
 fn lines(lines: &[String]) -> Vec<&str> {

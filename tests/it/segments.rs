@@ -9,7 +9,7 @@ use trtforge_formats::onnx::proto::{self};
 use trtforge_layers::Network;
 use trtforge_runtime::sample_tensor;
 
-use crate::support::{Onnx, graph_attribute, int_attribute, node};
+use crate::support::{Onnx, int_attribute, node, subgraph};
 
 pub fn plan(model: &Model, dims: &[&str], request: &Request) -> Plan {
     let shapes = ShapeOptions {
@@ -46,8 +46,8 @@ fn random_model(rng: &mut fastrand::Rng) -> Onnx {
             ]),
             2 => nodes.push(proto::Node {
                 attribute: vec![
-                    graph_attribute("then_branch", &[&format!("inner = Neg {a}")], &["inner"]),
-                    graph_attribute("else_branch", &[&format!("inner = Abs {b}")], &["inner"]),
+                    subgraph("then_branch", "", vec![node(&format!("inner = Neg {a}"))], "inner"),
+                    subgraph("else_branch", "", vec![node(&format!("inner = Abs {b}"))], "inner"),
                 ],
                 ..node(&format!("{v} = If is_positive"))
             }),

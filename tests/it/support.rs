@@ -53,13 +53,24 @@ pub fn float_attribute(name: &str, f: f32) -> proto::Attribute {
     }
 }
 
-/// A subgraph with no inputs.
-pub fn graph_attribute(name: &str, nodes: &[&str], outputs: &[&str]) -> proto::Attribute {
-    let output = outputs.iter().map(|&name| proto::ValueInfo { name: name.into(), r#type: None });
+/// `inputs` and `outputs` are names, separated by spaces.
+pub fn subgraph(
+    name: &str,
+    inputs: &str,
+    nodes: Vec<proto::Node>,
+    outputs: &str,
+) -> proto::Attribute {
+    let infos = |names: &str| {
+        names
+            .split_whitespace()
+            .map(|name| proto::ValueInfo { name: name.into(), r#type: None })
+            .collect()
+    };
     let graph = proto::Graph {
         name: name.into(),
-        node: nodes.iter().map(|line| node(line)).collect(),
-        output: output.collect(),
+        node: nodes,
+        input: infos(inputs),
+        output: infos(outputs),
         ..Default::default()
     };
     proto::Attribute {

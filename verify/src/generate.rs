@@ -97,10 +97,9 @@ impl<'g> Generator<'g> {
             outputs.iter().flatten().filter(is_blank).count()
         };
         let mut best = safe;
-        for style in [Style::Signed, Style::SmallIntegers].into_iter().filter({
-            let has_integers = self.has_integers;
-            move |_| has_integers
-        }) {
+        let bolder_styles: &[_] =
+            if self.has_integers { &[Style::Signed, Style::SmallIntegers] } else { &[] };
+        for &style in bolder_styles {
             let bolder = self.attempt(point, style);
             if blanks(&bolder) <= blanks(&best) {
                 best = bolder;

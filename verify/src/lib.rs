@@ -7,8 +7,8 @@ mod locate;
 mod rounding;
 mod values;
 
-use trtforge_fallback::Error;
-use trtforge_graph::{DeclaredType, Model, Node};
+use trtforge_fallback::{Error, without_types};
+use trtforge_graph::{DeclaredType, Model};
 use trtforge_runtime::{Profile, ShapeOptions, Unbounded};
 use trtforge_tensor::{DType, Tensor};
 
@@ -27,12 +27,11 @@ pub struct Case {
 
 impl Case {
     fn with_fixed_shapes(
-        mut model: Model,
+        model: &Model,
         inputs: Vec<Tensor>,
         expected: Vec<Tensor>,
     ) -> Result<Self, Error> {
-        let computed: Vec<_> = model.graph.nodes.iter().flat_map(Node::writes).collect();
-        computed.into_iter().for_each(|id| model[id].declared = None);
+        let mut model = without_types(model);
         let ports = [model.graph.inputs.clone(), model.graph.outputs.clone()].concat();
         for (id, tensor) in ports.into_iter().zip(inputs.iter().chain(&expected)) {
             model[id].declared = Some(DeclaredType::of(tensor));

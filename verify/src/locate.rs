@@ -146,5 +146,5 @@ fn tail(whole: &Case, count: usize) -> Result<Option<Case>, Error> {
             inputs.push(tensor);
         }
     }
-    Case::with_fixed_shapes(whole.model.extract(part), inputs, whole.expected.clone()).map(Some)
+    Case::with_fixed_shapes(&whole.model.extract(part), inputs, whole.expected.clone()).map(Some)
 }

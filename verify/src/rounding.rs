@@ -122,7 +122,7 @@ impl Case {
         }
         redirect(&mut model.graph, &stand_ins);
         model.make_names_unique();
-        Self::with_fixed_shapes(model, inputs, expected).map(Some)
+        Self::with_fixed_shapes(&model, inputs, expected).map(Some)
     }
 }
 

@@ -4,10 +4,9 @@ use std::sync::Arc;
 
 use trtforge_layers::ElementWiseOperation::{Greater, Sub, Sum};
 use trtforge_layers::{
-    CausalMaskKind, GatherMode, Layer, LayerKind, MatrixOperation, Network, Operand, TensorId,
-    TensorType, infer,
+    CausalMaskKind, GatherMode, Layer, LayerKind, MatrixOperation, Network, TensorId, TensorType,
 };
-use trtforge_tensor::{DType, Dim, Tensor};
+use trtforge_tensor::{DType, Tensor};
 
 /// Writes each float32 attention that comes after a 16-bit tensor as matmuls and a softmax.
 pub fn unfuse_float32_attention(network: &mut Network) {
@@ -32,30 +31,7 @@ struct Pieces<'p> {
 
 impl Pieces<'_> {
     fn add(&mut self, kind: LayerKind, inputs: &[TensorId]) -> TensorId {
-        self.add_with_shape(kind, inputs, None)
-    }
-
-    /// `shape` is the elements of the first input.
-    fn add_with_shape(
-        &mut self,
-        kind: LayerKind,
-        inputs: &[TensorId],
-        shape: Option<Vec<Dim>>,
-    ) -> TensorId {
-        let operand = |&id: &TensorId| {
-            Some(Operand { ty: self.network[id].clone(), elements: shape.clone() })
-        };
-        let types = infer(&kind, &inputs.iter().map(operand).collect::<Vec<_>>());
-        let output =
-            self.network.add_tensor(types.expect("the attention's operands fit").remove(0));
-        let inputs = inputs.iter().copied().map(Some).collect();
-        self.network.layers.push(Layer {
-            kind,
-            inputs,
-            outputs: vec![output],
-            source: self.source.clone(),
-        });
-        output
+        self.network.add_layer(kind, inputs, None, &self.source)
     }
 
     fn constant(&mut self, tensor: Tensor) -> TensorId {
@@ -116,10 +92,11 @@ impl Pieces<'_> {
         let [start, steps] = [Tensor::scalar(0i64), Tensor::vector(vec![0i64, 0, -1, 1])]
             .map(|own| self.constant(own));
         let elements = [&[1.into(), 1.into()], &dims[2..]].concat();
-        let distances = self.add_with_shape(
+        let distances = self.network.add_layer(
             LayerKind::Fill(DType::Int64),
             &[matrix, start, steps],
             Some(elements),
+            &self.source,
         );
         let first_query = if causal == CausalMaskKind::LowerRight {
             let [queries, keys] =

@@ -31,8 +31,10 @@ impl Operands<'_> {
                 self.envelope(0).map(|cell| if to.is_float() { cell } else { cell.or_zero() })
             });
         }
-        if matches!(kind, MatrixMultiply(..)) || matches!(kind, Fill(_) | Shape) {
-            return self.matmul();
+        match *kind {
+            MatrixMultiply(left, right) => return Some(self.matmul(left, right)),
+            Fill(_) | Shape => return None,
+            _ => {}
         }
         let x = self.envelope(0);
         if let Some(moved) = self.moved() {
@@ -149,8 +151,7 @@ impl Operands<'_> {
         }
     }
 
-    fn matmul(&self) -> Option<Envelope> {
-        let LayerKind::MatrixMultiply(left, right) = self.layer.kind else { return None };
+    fn matmul(&self, left: MatrixOperation, right: MatrixOperation) -> Envelope {
         let mut product = products::matmul(&self.factor(0, left), &self.factor(1, right));
         let rows = product.shape.len() - 2;
         for (axis, operation) in [(rows + 1, right), (rows, left)] {
@@ -158,7 +159,7 @@ impl Operands<'_> {
                 product.shape.remove(axis);
             }
         }
-        Some(product)
+        product
     }
 
     /// An attention layer's `query · keyᵀ`.

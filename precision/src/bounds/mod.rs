@@ -25,8 +25,6 @@ use cell::Cell;
 use envelope::Envelope;
 use norms::Norm;
 
-use crate::is_product;
-
 /// The length that estimates take for a dynamic axis that may be longer.
 const USUAL_LENGTH: f64 = 256.0;
 /// Each pass over the network can bound the states of one more level of loops.
@@ -193,7 +191,7 @@ impl Operands<'_> {
             LayerKind::Attention(_) => self.depth(2..3),
             _ => self
                 .depth(0..self.layer.inputs.len())
-                .map(|depth| depth + u32::from(is_product(kind))),
+                .map(|depth| depth + u32::from(kind.is_product())),
         };
         Known {
             constraint: self.result_constraint(),
