@@ -96,7 +96,25 @@ pub enum Error {
     #[cfg(feature = "cuda")]
     #[error(transparent)]
     Cuda(#[from] trtforge_cuda::Error),
-    /// The observer has cancelled the build.
+    /// No layer has float weights that the precision suits.
+    #[error("the model has no layer to quantize to {precision}{}", if *.is_quantized { ", since it is quantized already" } else { ": that takes a matmul or a convolution with float weights and at least 16 channels, or a large table; 4 bits take matmuls" })]
+    NothingToQuantize {
+        /// As in the settings.
+        precision: crate::Precision,
+        /// Whether the model has quantized weights of its own.
+        is_quantized: bool,
+    },
+    /// The error stays beyond the budget as long as any matmul or convolution is quantized.
+    #[error(
+        "quantization cannot keep the error within {allowed}: the least that it reached on the samples set aside is {least:.4}"
+    )]
+    TooInaccurate {
+        /// The least error of the plans that were tried.
+        least: f64,
+        /// The budget.
+        allowed: f64,
+    },
+    /// The observer has cancelled a build or a calibration.
     #[error("the build was cancelled")]
     Cancelled,
     /// Verification had nothing to compare, and needs other inputs or stored outputs.
@@ -151,6 +169,14 @@ pub enum Setting {
     Values,
     /// [`Settings::precision`](crate::Settings::precision).
     Precision,
+    /// [`Settings::calibration`](crate::Settings::calibration).
+    Calibration,
+    /// [`Settings::quantization`](crate::Settings::quantization).
+    Quantization,
+    /// [`Settings::target`](crate::Settings::target).
+    Target,
+    /// The TensorRT that [`Compiler::export`](crate::Compiler::export) writes for.
+    ParserVersion,
     /// [`HalfSettings::inputs_and_outputs`](crate::HalfSettings::inputs_and_outputs).
     HalfInputsAndOutputs,
     /// [`Settings::port_types`](crate::Settings::port_types).

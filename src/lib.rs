@@ -37,6 +37,7 @@ mod artifact;
 mod bench;
 #[cfg_attr(not(feature = "tensorrt"), path = "build/unavailable.rs")]
 mod build;
+mod cache;
 pub mod cli;
 mod compile;
 mod error;
@@ -48,6 +49,7 @@ mod observer;
 pub mod onnx_runtime;
 #[doc(hidden)]
 pub mod partition;
+mod quantize;
 pub mod report;
 #[cfg(gpu)]
 mod requirements;
@@ -67,7 +69,10 @@ pub use observer::{Notice, Observer, Progress, Stage, StageCosts};
 pub use session::{
     BenchSettings, Device, Inference, LayerTimes, Session, SessionSettings, StepSettings, Timings,
 };
-pub use settings::{BuilderSettings, CacheSettings, Fallback, HalfSettings, Precision, Settings};
+pub use settings::{
+    BuilderSettings, CacheSettings, Fallback, HalfSettings, Precision, QuantizationSettings,
+    Settings,
+};
 pub use shapes::{
     Dimension, Input, Named, OpenInput, Profile, Profiles, Range, Shape, ShapeOptions,
 };

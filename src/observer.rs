@@ -28,10 +28,11 @@ pub trait Observer: Send + Sync {
         None
     }
 
-    /// A step of TensorRT's builder.
+    /// A step of TensorRT's builder, or of a calibration.
     fn progress(&self, _progress: Progress) {}
 
-    /// Asked about ten times a second during a build, which ends at once if this is true.
+    /// Asked about ten times a second during a build, and between the steps of a calibration. Either
+    /// ends if this is true.
     fn is_cancelled(&self) -> bool {
         false
     }
@@ -63,7 +64,7 @@ impl Observer for Unmeasured {
     }
 }
 
-/// A step of TensorRT's builder.
+/// A step of TensorRT's builder. A calibration has phases too.
 #[derive(Clone, Copy, Debug)]
 pub enum Progress<'p> {
     /// The builder starts on one network.
@@ -89,7 +90,7 @@ pub enum Notice {
     #[error("TensorRT's builder fails at node {}, which moves to ONNX Runtime", some_of(.0))]
     MovedOut(Vec<String>),
     /// The cache's folder, and why it cannot be written.
-    #[error("the engine is not cached in {}: {}", .0.display(), .1)]
+    #[error("the result is not cached in {}: {}", .0.display(), .1)]
     NotCached(PathBuf, String),
     /// This file is neither read nor written.
     #[error("{} is no runtime cache that this TensorRT reads, so it is left as it is and no kernels are kept", .0.display())]
@@ -112,6 +113,9 @@ pub enum Notice {
     /// These nodes quantize in a way that TensorRT has no layer for.
     #[error("the engine computes {} in float arithmetic, so it is no faster than a float model; TensorRT accelerates pairs of QuantizeLinear and DequantizeLinear in int8 or float8, with one constant scale and a zero point of 0", some_of(.0))]
     QuantizedInFloats(Vec<String>),
+    /// A calibration starts, with this many samples to fit and to set aside.
+    #[error("calibrating on {0} samples, with {1} more set aside to measure the error")]
+    Calibrating(usize, usize),
     /// The oldest GPU that has all of the engine's types.
     #[error("the engine's quantized types run only on {0} and newer")]
     OldestGpu(crate::Architecture),
@@ -173,7 +177,34 @@ impl StageCosts {
     }
 }
 
+/// A part of the driver's own work, which ends when this is dropped.
+pub(crate) struct Phase<'o> {
+    observer: &'o dyn Observer,
+    name: &'static str,
+    completed: u64,
+}
+
+impl Phase<'_> {
+    /// Completes a step, and fails if the observer has cancelled the work.
+    pub fn advance(&mut self) -> crate::Result<()> {
+        self.completed += 1;
+        self.observer.progress(Progress::PhaseAdvanced(self.name, self.completed));
+        if self.observer.is_cancelled() { Err(crate::Error::Cancelled) } else { Ok(()) }
+    }
+}
+
+impl Drop for Phase<'_> {
+    fn drop(&mut self) {
+        self.observer.progress(Progress::PhaseFinished(self.name));
+    }
+}
+
 impl dyn Observer + '_ {
+    pub(crate) fn phase(&self, name: &'static str, steps: usize) -> Phase<'_> {
+        self.progress(Progress::PhaseStarted(name, steps as u64));
+        Phase { observer: self, name, completed: 0 }
+    }
+
     /// Adds work on the CPU to a stage's costs.
     pub(crate) fn measure<T>(&self, stage: Stage, work: impl FnOnce() -> T) -> T {
         self.measure_queued(stage, &Context::default(), |_| work())

@@ -7,9 +7,11 @@ use serde::{Deserialize, Serialize};
 use trtforge_formats::Selection;
 use trtforge_graph::Selector;
 use trtforge_layers::{TacticSource, Target};
+use trtforge_passes::quantization::{Format, Scheme};
 use trtforge_tensor::DType;
 
-use crate::ShapeOptions;
+use crate::error::bad_setting;
+use crate::{Release, Result, ShapeOptions};
 
 /// Everything that decides what a model becomes. The defaults give one float32 engine.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -21,8 +23,14 @@ pub struct Settings {
     pub shapes: Vec<ShapeOptions>,
     /// The arithmetic that the engine may use.
     pub precision: Precision,
-    /// The details of [`Precision::Fp16`] and [`Precision::Bf16`].
+    /// Samples, as [`read_inputs`](crate::read_inputs) takes them, or a folder of those. Quantization
+    /// takes its ranges and its error from them. A node that stays small on them may be in float16
+    /// without a proof.
+    pub calibration: Option<PathBuf>,
+    /// The details of 16 bits, which a quantized precision uses too.
     pub half: HalfSettings,
+    /// The details of the quantized precisions.
+    pub quantization: QuantizationSettings,
     /// The types that these inputs and outputs have in the engine, which then casts them. A float
     /// may become another float, or as an input uint8. An int32 and an int64 may become each other.
     pub port_types: BTreeMap<String, DType>,
@@ -34,7 +42,7 @@ pub struct Settings {
     pub target: Target,
     /// The options of TensorRT's builder.
     pub builder: BuilderSettings,
-    /// Where built engines are kept.
+    /// Where built engines and calibrations are kept.
     pub cache: CacheSettings,
 }
 
@@ -64,25 +72,110 @@ pub enum Precision {
     Fp16,
     /// The same in bfloat16.
     Bf16,
+    /// Weights and activations in 8-bit integers, and the rest as for `Fp16`.
+    Int8,
+    /// The same in float8 E4M3.
+    Fp8,
+    /// Matmuls' weights in 4-bit integers, and the rest as for `Fp16`.
+    Int4,
+    /// Matmuls' weights and activations in 4-bit floats, and the rest as for `Fp16`.
+    Nvfp4,
 }
 
 impl Precision {
     pub(crate) fn half_type(self) -> Option<DType> {
         match self {
-            Self::Fp16 => Some(DType::Float16),
+            Self::Fp16 | Self::Int8 | Self::Fp8 | Self::Int4 | Self::Nvfp4 => Some(DType::Float16),
             Self::Bf16 => Some(DType::BFloat16),
             Self::Fp32 | Self::Tf32 => None,
         }
     }
+
+    /// The budget if [`QuantizationSettings::max_error`] is not set. `None` unless this quantizes.
+    pub fn default_max_error(self) -> Option<f64> {
+        match self {
+            Self::Fp32 | Self::Tf32 | Self::Fp16 | Self::Bf16 => None,
+            Self::Int8 | Self::Fp8 => Some(0.15),
+            Self::Int4 | Self::Nvfp4 => Some(0.2),
+        }
+    }
+}
+
+impl Settings {
+    pub(crate) fn scheme(&self) -> Option<Scheme> {
+        let format = match self.precision {
+            Precision::Fp32 | Precision::Tf32 | Precision::Fp16 | Precision::Bf16 => return None,
+            Precision::Int8 => Format::Int8,
+            Precision::Fp8 => Format::Fp8,
+            Precision::Int4 => Format::Int4,
+            Precision::Nvfp4 => Format::Nvfp4,
+        };
+        Some(Scheme {
+            format,
+            has_activations: format != Format::Int4 && !self.quantization.weights_only,
+        })
+    }
+
+    /// Fails if the details do not fit the precision, or a GPU that is named lacks it.
+    pub(crate) fn check_precision(&self) -> Result<()> {
+        let Self { precision, calibration, half, quantization, target, .. } = self;
+        if precision.half_type().is_none()
+            && (calibration.is_some() || *half != HalfSettings::default())
+        {
+            bad_setting!(
+                Precision,
+                "calibration, float32 nodes and 16-bit inputs and outputs need fp16, bf16 or a quantized precision"
+            );
+        }
+        let Some(scheme) = self.scheme() else {
+            if *quantization != QuantizationSettings::default() {
+                bad_setting!(
+                    Quantization,
+                    "{precision} quantizes nothing; int8, fp8, int4 and nvfp4 do"
+                );
+            }
+            return Ok(());
+        };
+        match quantization.max_error {
+            Some(error) if error.is_nan() || error <= 0.0 => {
+                bad_setting!(Quantization, "the largest error must be above 0, and is {error}")
+            }
+            Some(_) if calibration.is_none() => {
+                bad_setting!(Calibration, "an error budget needs samples to measure the error on")
+            }
+            _ => {}
+        }
+        if let Some([gpu, oldest]) = target.lacks(scheme.format.dtype()) {
+            bad_setting!(Target, "{gpu} has no {precision}, which needs {oldest} or newer");
+        }
+        if matches!(target.release, Release::Parser(parser) if !parser.has_float4())
+            && scheme.format == Format::Nvfp4
+        {
+            bad_setting!(ParserVersion, "nvfp4 needs TensorRT 10.8 or later");
+        }
+        Ok(())
+    }
+
+    pub(crate) fn max_error(&self) -> f64 {
+        self.quantization.max_error.or(self.precision.default_max_error()).unwrap_or(0.0)
+    }
+}
+
+/// What is quantized, and how much that may lose.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct QuantizationSettings {
+    /// Leaves the activations in floats, as [`Precision::Int4`] always does. That needs no samples.
+    pub weights_only: bool,
+    /// The largest error of an output on the samples that are set aside: the root mean square of its
+    /// differences, over its standard deviation.
+    pub max_error: Option<f64>,
 }
 
 /// What goes into 16 bits.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct HalfSettings {
-    /// Inputs as [`read_inputs`](crate::read_inputs) takes them, or a folder of those. A node that
-    /// stays small on them may be in float16 without a proof.
-    pub calibration: Option<PathBuf>,
     /// The nodes that stay in float32.
     pub float32: Selector,
     /// Gives the engine's float32 inputs and outputs the 16-bit type too.

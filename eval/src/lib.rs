@@ -9,7 +9,7 @@ mod machine;
 use trtforge_layers::{LayerKind, Operand, RuleError, TensorType, infer};
 use trtforge_tensor::{DType, Dim, Tensor};
 
-pub use machine::{Failure, run, run_observed};
+pub use machine::{Failure, resume, run, run_observed};
 
 #[derive(Debug, thiserror::Error)]
 pub enum EvalError {

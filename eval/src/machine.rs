@@ -46,23 +46,8 @@ pub fn run_observed(
     inputs: &[Tensor],
     observe: &mut dyn FnMut(TensorId, &Tensor),
 ) -> Result<Vec<Tensor>> {
-    let mut readers = vec![Vec::new(); network.tensors.len()];
-    for (index, layer) in network.layers.iter().enumerate() {
-        layer.inputs.iter().flatten().for_each(|input| readers[input.index()].push(index));
-    }
-    let mut unread: Vec<usize> = readers.iter().map(Vec::len).collect();
-    network.outputs.iter().for_each(|port| unread[port.tensor.index()] += 1);
-    let mut machine = Machine {
-        network,
-        producers: network.producers(),
-        boundaries: network.boundaries(),
-        values: vec![None; network.tensors.len()],
-        readers,
-        unread,
-        running_loops: Vec::new(),
-        noise: Noise::default(),
-        observe,
-    };
+    let outputs: Vec<_> = network.outputs.iter().map(|port| port.tensor).collect();
+    let mut machine = Machine::new(network, &outputs, observe);
     assert_eq!(inputs.len(), network.inputs.len(), "one tensor for each of the network's inputs");
     for (port, tensor) in network.inputs.iter().zip(inputs) {
         machine.store(port.tensor, tensor.clone());
@@ -75,7 +60,19 @@ pub fn run_observed(
             );
         }
     }
-    network.outputs.iter().map(|port| machine.demand(port.tensor)).collect()
+    outputs.into_iter().map(|id| machine.demand(id)).collect()
+}
+
+/// Computes tensors outside any loop or conditional from `known` ones, which include the inputs.
+pub fn resume(
+    network: &Network,
+    known: &[(TensorId, Tensor)],
+    wanted: &[TensorId],
+) -> Result<Vec<Tensor>> {
+    let observe = &mut |_, _: &Tensor| {};
+    let mut machine = Machine::new(network, wanted, observe);
+    known.iter().for_each(|(id, tensor)| machine.store(*id, tensor.clone()));
+    wanted.iter().map(|&id| machine.demand(id)).collect()
 }
 
 struct Machine<'a> {
@@ -93,6 +90,30 @@ struct Machine<'a> {
 }
 
 impl<'a> Machine<'a> {
+    fn new(
+        network: &'a Network,
+        wanted: &[TensorId],
+        observe: &'a mut dyn FnMut(TensorId, &Tensor),
+    ) -> Self {
+        let mut readers = vec![Vec::new(); network.tensors.len()];
+        for (index, layer) in network.layers.iter().enumerate() {
+            layer.inputs.iter().flatten().for_each(|input| readers[input.index()].push(index));
+        }
+        let mut unread: Vec<usize> = readers.iter().map(Vec::len).collect();
+        wanted.iter().for_each(|id| unread[id.index()] += 1);
+        Self {
+            network,
+            producers: network.producers(),
+            boundaries: network.boundaries(),
+            values: vec![None; network.tensors.len()],
+            readers,
+            unread,
+            running_loops: Vec::new(),
+            noise: Noise::default(),
+            observe,
+        }
+    }
+
     fn store(&mut self, id: TensorId, tensor: Tensor) {
         (self.observe)(id, &tensor);
         self.values[id.index()] = Some(tensor);

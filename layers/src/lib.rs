@@ -3,6 +3,7 @@
 //! TensorRT and the CPU evaluator consume the same [`Network`]. [`infer`] holds TensorRT's type and
 //! shape rules, for symbolic shapes while converting and for concrete ones while evaluating.
 
+mod batch;
 mod kind;
 mod modes;
 mod network;
@@ -14,6 +15,7 @@ mod target;
 mod verify;
 mod waits;
 
+pub use batch::NoBatch;
 pub use kind::{
     Convolution, LayerKind, Padding, Pooling, Region, Reshape, Resize, ResizeTarget, Shuffle,
     Slice, Window,

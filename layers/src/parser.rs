@@ -29,6 +29,10 @@ impl ParserVersion {
         self.number >= if self.is_rtx { TRIED_RTX } else { number }
     }
 
+    pub fn has_float4(self) -> bool {
+        self.is_at_least((10, 8))
+    }
+
     pub fn has_attention(self) -> bool {
         self.is_at_least((10, 14))
     }

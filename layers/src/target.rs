@@ -99,6 +99,17 @@ fn oldest_with(dtype: DType) -> Architecture {
     }
 }
 
+impl Architecture {
+    /// The oldest GPU that has all of the network's types.
+    pub fn oldest_for(network: &Network) -> Self {
+        let results = network.layers.iter().flat_map(|layer| &layer.outputs);
+        results
+            .map(|&id| oldest_with(network[id].dtype))
+            .max_by_key(|&gpu| gpu as i32)
+            .unwrap_or(Self::Sm75)
+    }
+}
+
 impl Target {
     /// The GPUs that the network's engine runs on. TensorRT-RTX's own choice is Ampere and newer,
     /// less those that lack one of the network's types.
@@ -107,24 +118,26 @@ impl Target {
             _ if self.release != Release::Rtx1_7 => vec![Architecture::Current],
             Some(gpus) if !gpus.is_empty() => gpus.clone(),
             _ => {
-                let results = network.layers.iter().flat_map(|layer| &layer.outputs);
-                let oldest = results
-                    .map(|&id| oldest_with(network[id].dtype) as i32)
-                    .fold(Architecture::Sm80 as i32, i32::max);
+                let oldest =
+                    (Architecture::oldest_for(network) as i32).max(Architecture::Sm80 as i32);
                 let all = <Architecture as strum::VariantArray>::VARIANTS.iter();
                 all.copied().filter(|&gpu| gpu as i32 >= oldest).collect()
             }
         }
     }
 
+    /// The oldest of the GPUs that are named, if it lacks this type, and the oldest that has it.
+    pub fn lacks(&self, dtype: DType) -> Option<[Architecture; 2]> {
+        let named = self.gpus.iter().flatten().copied().filter(|&gpu| gpu != Architecture::Current);
+        let (gpu, oldest) = (named.min_by_key(|&gpu| gpu as i32)?, oldest_with(dtype));
+        ((gpu as i32) < oldest as i32).then_some([gpu, oldest])
+    }
+
     /// TensorRT would report such a type as the failure of whichever node comes first.
     pub fn check_types(&self, network: &Network) -> Result<(), UnsupportedType> {
-        let named = self.gpus.iter().flatten().copied().filter(|&gpu| gpu != Architecture::Current);
-        let Some(gpu) = named.min_by_key(|&gpu| gpu as i32) else { return Ok(()) };
         for layer in &network.layers {
             for dtype in layer.outputs.iter().map(|&id| network[id].dtype) {
-                let oldest = oldest_with(dtype);
-                if (gpu as i32) < oldest as i32 {
+                if let Some([gpu, oldest]) = self.lacks(dtype) {
                     return Err(UnsupportedType { node: layer.source.clone(), dtype, gpu, oldest });
                 }
             }

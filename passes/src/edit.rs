@@ -118,6 +118,18 @@ impl<'n> Editor<'n> {
         self.note_last_layer(output)
     }
 
+    /// The same for a layer with several results.
+    pub fn add_with_outputs(&mut self, kind: LayerKind, inputs: &[TensorId]) -> Vec<TensorId> {
+        let inputs = inputs.iter().copied().map(Some).collect();
+        let mut layer = Layer { kind, inputs, outputs: Vec::new(), source: self.source.clone() };
+        let types =
+            self.network.infer_outputs(&layer, &|_| None).expect("the operands were made to fit");
+        layer.outputs = types.into_iter().map(|ty| self.network.add_tensor(ty)).collect();
+        let outputs = self.network.layers.push_mut(layer).outputs.clone();
+        self.note_last_layer(outputs[0]);
+        outputs
+    }
+
     /// Adds a layer whose result is known to have this type.
     pub fn add_typed(
         &mut self,
@@ -206,6 +218,24 @@ impl<'n> Editor<'n> {
         let inputs = [x].into_iter().chain(input).map(Some).collect();
         let kind = LayerKind::Shuffle(Shuffle { reshape, second, ..Shuffle::default() });
         self.add_typed(kind, inputs, TensorType { dtype: self.network[x].dtype, shape })
+    }
+
+    /// Merges all axes but the last, which must be fixed and not 0.
+    pub fn as_matrix(&mut self, x: TensorId) -> TensorId {
+        let Some((last, leading)) = self.shape(x).split_last().filter(|_| self.shape(x).len() > 2)
+        else {
+            return x;
+        };
+        let reshape = Reshape::To(vec![-1, last.fixed().expect("the caller has checked it")]);
+        let ty = TensorType {
+            dtype: self.network[x].dtype,
+            shape: vec![leading.iter().product(), last.clone()],
+        };
+        self.add_typed(
+            LayerKind::Shuffle(Shuffle { reshape, ..Shuffle::default() }),
+            vec![Some(x)],
+            ty,
+        )
     }
 
     /// Takes `count` elements along an axis, `stride` apart. A stride of 0 repeats one.

@@ -5,6 +5,7 @@ mod edit;
 mod fusion;
 mod ports;
 pub mod precision;
+pub mod quantization;
 mod workarounds;
 
 use std::collections::BTreeMap;
@@ -14,6 +15,7 @@ use trtforge_layers::{Malformed, Network, Target, UnsupportedType};
 use trtforge_tensor::DType;
 
 use precision::{Policy, Report};
+use quantization::{Plan, Sites};
 
 #[derive(Debug, thiserror::Error)]
 pub enum PassError {
@@ -32,6 +34,8 @@ pub struct Options<'o> {
     pub target: Target,
     /// With none, types stay.
     pub precision: Option<&'o Policy>,
+    /// It needs `precision` too.
+    pub quantization: Option<&'o Plan>,
     pub port_types: BTreeMap<String, DType>,
     /// Leaves out the rewrites that only make the engine faster.
     pub is_plain: bool,
@@ -39,7 +43,7 @@ pub struct Options<'o> {
 
 /// Makes a converted network into the one that TensorRT gets.
 pub fn run(network: &mut Network, options: &Options) -> Result<Report, PassError> {
-    let (Options { target, precision, port_types, is_plain }, mut report) =
+    let (Options { target, precision, quantization, port_types, is_plain }, mut report) =
         (options, Report::default());
     verify(network, "conversion")?;
     if !is_plain {
@@ -51,10 +55,16 @@ pub fn run(network: &mut Network, options: &Options) -> Result<Report, PassError
     pass(network, "copying repeated branch results", workarounds::copy_repeated_branch_results)?;
     pass(network, "separating region outputs", workarounds::separate_region_outputs)?;
     if let Some(policy) = precision {
+        // Bounds need the float weights, so layers are quantized after they have got their types.
+        let quantized = quantization.map(|plan| (Sites::of(network, &policy.pinned), plan));
+        let mut holdings = Default::default();
         pass(network, "choosing precisions", |network| {
-            report = policy.apply(network);
+            (report, holdings) = policy.apply(network);
             true
         })?;
+        if let Some((sites, plan)) = &quantized {
+            pass(network, "quantizing", |network| sites.insert(network, plan, &holdings, options))?;
+        }
     }
     pass(network, "writing attention in pieces", |network| {
         attention::write_in_pieces(network, target.release)

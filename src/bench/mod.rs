@@ -103,12 +103,25 @@ impl Compiler {
         gpu: Option<usize>,
         results: &mut BenchResults,
     ) -> Result<(Artifact, Compiled)> {
+        // A calibration is no part of the time to convert, so all rounds share one.
+        let calibrated = match self.settings.scheme() {
+            Some(_) => {
+                self.clone()
+                    .observer(Arc::new(Unmeasured(self.observer.clone())))
+                    .compile(&self.open(path)?.into_model()?)?
+                    .compiler
+                    .calibration
+            }
+            None => None,
+        };
+        let mut compiler = self.clone();
+        compiler.calibration = calibrated;
         let mut last = None;
         let round = || -> Result<_> {
             drop(last.take());
             let start = Instant::now();
             let model = self.open(path)?.into_model()?;
-            let (reading, compiled) = (start.elapsed(), self.compile(&model)?);
+            let (reading, compiled) = (start.elapsed(), compiler.compile(&model)?);
             let inputs = compiled
                 .profiles
                 .span

@@ -11,8 +11,8 @@ use trtforge_layers::Network;
 use trtforge_tensorrt::{self as tensorrt, BuildLog, BuildOptions, Library, Product, ShapeRange};
 
 use super::blame;
-use super::cache::{CacheKey, EngineCache};
 use super::worker::{self, Built, Failure, Times};
+use crate::cache::{Cache, CacheKey};
 use crate::files::read_if_present;
 use crate::{
     Compiled, Error, Input, Notice, Observer, OutputFile, Precision, Profile, Range, Result,
@@ -73,15 +73,11 @@ impl Compiled {
         &self,
         segment: &Segment,
         options: &BuildOptions,
-    ) -> Result<Option<(EngineCache<'_>, CacheKey)>> {
+    ) -> Result<Option<(Cache<'_>, CacheKey)>> {
         let (settings, library) = (&*self.compiler.settings, Library::load()?);
-        Ok(settings.cache.folder.as_deref().and_then(|folder| {
-            let cache = EngineCache { folder, largest_bytes: settings.cache.largest_bytes };
-            Some((
-                cache,
-                CacheKey::new(&segment.network, options, settings.target.current_gpu, library)?,
-            ))
-        }))
+        let key =
+            || CacheKey::of_engine(&segment.network, options, settings.target.current_gpu, library);
+        Ok(Cache::of(&settings.cache).and_then(|cache| Some((cache, key()?))))
     }
 
     /// With no `output`, the plan is held in memory. A cached plan is not written to `output`.
@@ -94,12 +90,13 @@ impl Compiled {
         let (options, library, start) =
             (segment.build_options(settings), Library::load()?, Instant::now());
         let gpu = settings.target.current_gpu;
-        let not_cached = |cache: &EngineCache, error: io::Error| {
+        let not_cached = |cache: &Cache, error: io::Error| {
             observer.notice(&Notice::NotCached(cache.folder.to_owned(), error.to_string()));
         };
         let cache = self.cache_for(segment, &options)?;
         let cached = cache.as_ref().and_then(|(cache, key)| {
-            let log = if options.detailed { cache.get_log(*key)? } else { BuildLog::default() };
+            let log =
+                if options.detailed { cache.get_value(key.of_log())? } else { BuildLog::default() };
             Some((cache.get(*key)?, log))
         });
         if let Some((plan, log)) = cached {
@@ -142,7 +139,8 @@ impl Compiled {
         }
         let plan = map_private_file(&file).map_err(unwritten)?;
         if let Some((cache, key)) = cache {
-            let put_log = |()| if options.detailed { cache.put_log(key, &log) } else { Ok(()) };
+            let put_log =
+                |()| if options.detailed { cache.put_value(key.of_log(), &log) } else { Ok(()) };
             cache
                 .put(key, &plan)
                 .and_then(put_log)

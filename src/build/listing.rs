@@ -47,7 +47,7 @@ impl Compiled {
         let (settings, observer) = (&*self.compiler.settings, &*self.compiler.observer);
         let options = BuildOptions { detailed: true, ..segment.build_options(settings) };
         let cache = self.cache_for(segment, &options)?;
-        if let Some(log) = cache.as_ref().and_then(|(cache, key)| cache.get_log(*key)) {
+        if let Some(log) = cache.as_ref().and_then(|(cache, key)| cache.get_value(key.of_log())) {
             return Ok(Some(log));
         }
         let built = worker::build(
@@ -61,7 +61,7 @@ impl Compiled {
         trtforge_formats::check_unchanged(&self.model.files)?;
         if let Some(((cache, key), log)) = cache.zip(log.as_ref()) {
             // The engine's own build reports a cache that cannot be written.
-            _ = cache.create_folder().and_then(|()| cache.put_log(key, log));
+            _ = cache.put_value(key.of_log(), log);
         }
         Ok(log)
     }

@@ -2,7 +2,7 @@
 
 mod attempts;
 pub(crate) mod blame;
-mod cache;
+mod cache_key;
 mod engine;
 mod listing;
 mod quantization;

@@ -37,7 +37,8 @@ impl Compiled {
             .map(|segment| target.gpus_for(&segment.network)[0])
             .max_by_key(|&gpu| gpu as i32);
         let is_chosen = target.gpus.as_ref().is_some_and(|gpus| !gpus.is_empty());
-        let oldest = oldest.filter(|&gpu| !is_chosen && gpu as i32 > Architecture::Sm80 as i32);
+        let is_known = is_chosen || self.precision().quantization.is_some();
+        let oldest = oldest.filter(|&gpu| !is_known && gpu as i32 > Architecture::Sm80 as i32);
         (!nodes.is_empty())
             .then_some(Notice::QuantizedInFloats(nodes))
             .into_iter()

@@ -14,7 +14,6 @@ pub struct Console {
     pub logger: Arc<dyn Logger>,
     /// `None` if no cost is measured.
     pub costs: Option<StageCosts>,
-    #[cfg(feature = "tensorrt")]
     pub bars: super::progress::Bars,
     /// Set by a command that prints the totals itself.
     pub has_printed_costs: AtomicBool,
@@ -66,12 +65,10 @@ impl Observer for Console {
         self.costs.as_ref()
     }
 
-    #[cfg(feature = "tensorrt")]
     fn progress(&self, progress: crate::Progress) {
         self.bars.show(progress);
     }
 
-    #[cfg(feature = "tensorrt")]
     fn is_cancelled(&self) -> bool {
         self.bars.is_interrupted()
     }

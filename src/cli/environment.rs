@@ -63,7 +63,6 @@ impl Environment {
         let console = Console {
             logger,
             costs: (!args.costs.is_empty()).then(|| StageCosts::new(args.costs)),
-            #[cfg(feature = "tensorrt")]
             bars: super::progress::Bars::new()?,
             has_printed_costs: false.into(),
             write_error: None.into(),
@@ -129,8 +128,7 @@ impl Environment {
 
     /// Reads the model or the artifact, once the command has named its other files.
     pub fn open(&self, compiler: &Compiler, path: &Path) -> crate::Result<Opened> {
-        let samples =
-            compiler.settings().half.calibration.iter().flat_map(|place| sample_files(place));
+        let samples = compiler.settings().calibration.iter().flat_map(|place| sample_files(place));
         self.claim(|claims| claims.read(samples.chain([path.to_owned()])))?;
         let opened = compiler.open(path)?;
         self.claim(|claims| claims.read(opened.files().iter().map(|file| &file.path)))?;

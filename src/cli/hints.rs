@@ -97,15 +97,21 @@ fn in_trtforge_options(error: &Error) -> Vec<String> {
             Setting::Fallback => format!("--fallback: {error}"),
             Setting::HalfInputsAndOutputs => format!("--half-io: {error}"),
             Setting::Precision => {
-                "--calibrate, --fp32-node, --fp32-op and --half-io need --precision fp16 or bf16"
+                "--calibrate, --fp32-node, --fp32-op and --half-io need --precision fp16 or bf16, or a quantized one"
                     .into()
             }
+            Setting::Calibration => format!("{error}; give a folder of inputs with --calibrate"),
+            Setting::Quantization => format!("--max-error or --weights-only: {error}"),
+            Setting::Target => format!("--target: {error}"),
+            Setting::ParserVersion => format!("{error}; say which one builds the file with --tensorrt"),
             Setting::OperatorKinds => format!("{error}; `trtforge ops` lists both"),
             Setting::NodeNames | Setting::PortTypes => error.to_string(),
         },
         Error::Rejected { nodes, can_fall_back: true, .. } if !nodes.is_empty() => {
             format!("{error}; with --fallback, that node runs on ONNX Runtime")
         }
+        Error::TooInaccurate { .. } => format!("{error}; allow more with --max-error, or try --weights-only or a wider --precision"),
+        Error::NothingToQuantize { .. } => format!("{error}; --precision fp16 or fp32 builds it"),
         Error::Unverified(_) => format!("{error}; give those with --inputs"),
         #[cfg(feature = "tensorrt")]
         Error::TensorRt(crate::tensorrt::Error::Workspace(_)) => {

@@ -7,7 +7,6 @@ mod hints;
 mod logging;
 mod options;
 mod print;
-#[cfg(feature = "tensorrt")]
 mod progress;
 mod terminal;
 

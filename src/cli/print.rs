@@ -1,6 +1,7 @@
 //! The lines that several commands print for the library's reports.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 
 use anyhow::Result;
 
@@ -8,7 +9,8 @@ use super::hints;
 use super::terminal::{note, say};
 use crate::report::units::bytes;
 use crate::report::{
-    PartitionReport, PrecisionReport, RetypedPort, SavedFile, WaitReport, some_of,
+    PartitionReport, PrecisionReport, QuantizationReport, RetypedPort, SavedFile, WaitReport,
+    some_of,
 };
 
 /// The most causes, and operators for one cause, that are printed.
@@ -64,7 +66,42 @@ pub fn wait_lines(waits: &WaitReport) -> Vec<String> {
     [dimensions].into_iter().chain(conditions).collect()
 }
 
-/// The share of the work that is in 16 bits, and what was assumed for it.
+/// Such as `91% int8, 9% float16`, from the largest. Shares below half a percent are left out.
+fn shares(amounts: &BTreeMap<String, u64>) -> String {
+    let total: f64 = amounts.values().map(|&amount| amount as f64).sum();
+    let mut amounts: Vec<_> =
+        amounts.iter().filter(|(_, amount)| **amount as f64 * 200.0 > total).collect();
+    amounts.sort_by_key(|(_, amount)| Reverse(**amount));
+    let share =
+        |(name, &amount): (&String, &u64)| format!("{:.0}% {name}", amount as f64 * 100.0 / total);
+    amounts.into_iter().map(share).collect::<Vec<_>>().join(", ")
+}
+
+fn quantization_lines(report: &QuantizationReport) -> Vec<String> {
+    let QuantizationReport { max_error, set_aside, .. } = report;
+    let origin = if report.cached { ", from the cache" } else { "" };
+    let mut lines = vec![match report.error {
+        Some(error) => format!("Quantized with an error of {error:.4} on the samples set aside ({set_aside}), where {max_error} is allowed{origin}."),
+        None => "Quantized without samples, so the error is unknown. --calibrate measures and limits it, and rounds better.".into(),
+    }];
+    lines.extend(
+        (!report.flops.is_empty())
+            .then(|| format!("FLOPs of matmuls and convolutions: {}.", shares(&report.flops))),
+    );
+    lines.push(format!(
+        "Weights, {}: {}.",
+        bytes(report.weight_bytes.values().sum()),
+        shares(&report.weight_bytes)
+    ));
+    lines.extend(report.kept_wide.iter().map(|group| {
+        format!("Kept in {}, since {}: {}", group.kind, group.reason, some_of(&group.nodes))
+    }));
+    lines.extend(report.oldest_gpu.map(|gpu| format!("These types run on {gpu} and newer.")));
+    lines.extend(report.not_accelerated.iter().map(|reason| format!("Speed: {reason}.")));
+    lines
+}
+
+/// The share of the work that is in 16 bits or quantized, and what was assumed for it.
 pub fn precision_lines(precision: &PrecisionReport) -> Vec<String> {
     let hint =
         if precision.may_gain_from_calibration { " With --calibrate, more may be." } else { "" };
@@ -72,6 +109,7 @@ pub fn precision_lines(precision: &PrecisionReport) -> Vec<String> {
         percent if flops.is_complete || percent == 100 => format!("{percent}% of the FLOPs of matmuls and convolutions are in 16 bits.{hint}"),
         _ => format!("Some matmuls or convolutions stay in float32; data decides their share of the FLOPs.{hint}"),
     });
+    let share = precision.quantization.as_ref().map_or(Vec::from_iter(share), quantization_lines);
     let assumptions = precision.assumptions.iter();
     let assumptions =
         assumptions.map(|item| format!("Assumed: {}: {}", item.assumption, some_of(&item.names)));

@@ -1,4 +1,4 @@
-//! TensorRT's phases as bars on a terminal, and Ctrl-C as the way to cancel them.
+//! The phases of builds and calibrations as bars on a terminal, and Ctrl-C as the way to cancel a build.
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering};

@@ -8,9 +8,12 @@ use trtforge_graph::Model;
 use trtforge_lower::Lowering;
 use trtforge_passes::precision::{Policy, Report};
 
+use trtforge_passes::quantization::Plan;
+
 use super::{Compiler, Segment};
 use crate::partition::{Constraints, Partition};
-use crate::report::{PartitionReport, PrecisionReport};
+use crate::quantize::Calibration;
+use crate::report::{PartitionReport, PrecisionReport, QuantizationReport};
 use crate::{Fallback, Profile, Profiles, Result, Stage};
 
 /// A converted model: it can be run on the CPU, verified and built.
@@ -38,7 +41,8 @@ pub(crate) struct Retry {
 }
 
 /// One conversion of a model.
-pub(super) struct Conversion<'c> {
+#[derive(Clone, Copy)]
+pub(crate) struct Conversion<'c> {
     pub compiler: &'c Compiler,
     pub model: &'c Arc<Model>,
     pub retry: &'c Retry,
@@ -80,11 +84,17 @@ impl Conversion<'_> {
         Partition::split(self.model, profiles.span.clone(), &constraints)
     }
 
-    pub fn run_passes(&self, partition: &mut Partition, policy: Option<&Policy>) -> Result<Report> {
+    pub fn run_passes(
+        &self,
+        partition: &mut Partition,
+        policy: Option<&Policy>,
+        plan: Option<&Plan>,
+    ) -> Result<Report> {
         let (settings, mut report) = (&self.compiler.settings, Report::default());
         let options = trtforge_passes::Options {
             target: settings.target.clone(),
             precision: policy,
+            quantization: plan,
             port_types: settings.port_types.clone(),
             is_plain: self.retry.is_plain,
         };
@@ -94,25 +104,53 @@ impl Conversion<'_> {
         Ok(report)
     }
 
+    /// The policy for 16 bits, with the samples' ranges, and the quantization if there is one.
+    fn calibrated(
+        &self,
+        converted: (&Profiles, &Partition),
+        fallback: Option<&Fallback>,
+    ) -> Result<(Option<Arc<Policy>>, Option<Arc<Calibration>>)> {
+        if let Some(whole) = self.whole {
+            return Ok((whole.policy.clone(), whole.compiler.calibration.clone()));
+        }
+        let Some(mut policy) = self.policy(converted.0) else { return Ok((None, None)) };
+        let Some(scheme) = self.compiler.settings.scheme() else {
+            self.measure_ranges(converted, fallback, &mut policy)?;
+            return Ok((Some(policy.into()), None));
+        };
+        let calibration = match &self.compiler.calibration {
+            Some(earlier) => earlier.clone(),
+            None => self.calibrate(scheme, converted, fallback, &policy)?.into(),
+        };
+        policy.samples = calibration.ranges_for(converted.1);
+        Ok((Some(policy.into()), Some(calibration)))
+    }
+
     pub fn compile(&self, profiles: Profiles, fallback: Option<&Fallback>) -> Result<Compiled> {
         let start = Instant::now();
         let steps = || -> Result<_> {
             let mut partition = self.partition(&profiles, fallback)?;
-            let policy = match self.whole {
-                Some(whole) => whole.policy.clone(),
-                None => self.policy(&profiles, &partition, fallback)?.map(Arc::new),
+            let (policy, calibration) = self.calibrated((&profiles, &partition), fallback)?;
+            let plan = calibration.as_ref().map(|calibration| &calibration.plan);
+            let report = self.run_passes(&mut partition, policy.as_deref(), plan)?;
+            let (segments, settings) = (&partition.segments, &self.compiler.settings);
+            let precision = PrecisionReport {
+                quantization: calibration
+                    .as_ref()
+                    .map(|calibration| QuantizationReport::new(calibration, segments, settings)),
+                ..policy
+                    .as_ref()
+                    .map(|_| PrecisionReport::new(&report, segments))
+                    .unwrap_or_default()
             };
-            let report = self.run_passes(&mut partition, policy.as_deref())?;
-            let precision =
-                policy.as_ref().map(|_| PrecisionReport::new(&report, &partition.segments));
-            Ok((partition, policy, precision.unwrap_or_default()))
+            Ok((partition, policy, calibration, precision))
         };
         let converted = self.compiler.observer.measure(Stage::Convert, steps);
         // A file that changed meanwhile is also the likeliest cause of an error.
         check_unchanged(&self.model.files)?;
-        let (partition, policy, precision) = converted?;
+        let (partition, policy, calibration, precision) = converted?;
         Ok(Compiled {
-            compiler: self.compiler.clone(),
+            compiler: Compiler { calibration, ..self.compiler.clone() },
             model: self.model.clone(),
             profiles,
             partition: Arc::new(partition),
@@ -163,7 +201,7 @@ impl Compiled {
         &self.partition
     }
 
-    /// What is in 16 bits, and what was assumed for that.
+    /// What is in 16 bits or quantized, and what was assumed for that.
     pub fn precision(&self) -> &PrecisionReport {
         &self.precision
     }
@@ -176,7 +214,8 @@ impl Compiled {
         conversion.compile(profiles, compiler.settings.fallback.as_ref())
     }
 
-    /// Converts the model again. It is calibrated again too, since a node's layers may differ.
+    /// Converts the model again. A quantization stays. Ranges for 16 bits alone are measured again,
+    /// since a node's layers may differ.
     #[cfg_attr(not(feature = "tensorrt"), expect(dead_code))]
     pub(crate) fn convert_again(&self, compiler: &Compiler, retry: &Retry) -> Result<Self> {
         let conversion =

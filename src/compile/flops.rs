@@ -33,14 +33,24 @@ impl Segment {
 
     /// The FLOPs of the matmuls, convolutions and attention layers in 16 bits, and of them all.
     pub fn matmul_flops(&self) -> MatmulFlops {
-        let (network, value_of, mut flops) = (&self.network, self.optimal_values(), [0u64; 2]);
-        for layer in network.layers.iter().filter(|layer| layer.kind.is_product()) {
-            let of_layer =
-                cost_of(network, layer, &|dim| dim.evaluate(&value_of).max(0) as u64).flops;
+        let (network, mut flops) = (&self.network, [0u64; 2]);
+        for (layer, of_layer) in self.product_flops() {
             let first = usize::from(network[layer.outputs[0]].dtype.bits() > 16);
             flops[first..].iter_mut().for_each(|total| *total = total.saturating_add(of_layer));
         }
         MatmulFlops { in_16_bits: flops[0], all: flops[1], is_complete: self.knows_all_flops() }
+    }
+
+    /// Each matmul, convolution and attention layer, with its FLOPs at the inputs' OPT shapes.
+    pub(crate) fn product_flops(&self) -> impl Iterator<Item = (&Layer, u64)> {
+        let value_of = self.optimal_values();
+        let products = self.network.layers.iter().filter(|layer| layer.kind.is_product());
+        products.map(move |layer| {
+            (
+                layer,
+                cost_of(&self.network, layer, &|dim| dim.evaluate(&value_of).max(0) as u64).flops,
+            )
+        })
     }
 
     /// False if a layer computes on a dimension that data decides and nothing bounds.

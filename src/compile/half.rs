@@ -18,22 +18,27 @@ use crate::shapes::Unbounded;
 use crate::{Error, Fallback, Profiles, Result};
 
 impl Conversion<'_> {
-    /// `None` unless the precision has 16 bits. `partition` is the model converted for `profiles`.
-    pub fn policy(
-        &self,
-        profiles: &Profiles,
-        partition: &Partition,
-        fallback: Option<&Fallback>,
-    ) -> Result<Option<Policy>> {
-        let (settings, model) = (&self.compiler.settings, self.model);
-        let Some(dtype) = settings.precision.half_type() else { return Ok(None) };
-        let mut policy = Policy {
-            pinned: pinned_nodes(&settings.half.float32, model),
+    /// `None` unless the precision has 16 bits. It has seen no samples.
+    pub fn policy(&self, profiles: &Profiles) -> Option<Policy> {
+        let settings = &self.compiler.settings;
+        Some(Policy {
+            pinned: pinned_nodes(&settings.half.float32, self.model),
             narrows_ports: settings.half.inputs_and_outputs,
             model_inputs: Some(profiles.span.names().into_iter().map(String::from).collect()),
-            ..Policy::new(dtype)
+            ..Policy::new(settings.precision.half_type()?)
+        })
+    }
+
+    /// Gives the policy the ranges on the samples. `partition` is the model converted for `profiles`.
+    pub fn measure_ranges(
+        &self,
+        (profiles, partition): (&Profiles, &Partition),
+        fallback: Option<&Fallback>,
+        policy: &mut Policy,
+    ) -> Result<()> {
+        let (Some(place), model) = (&self.compiler.settings.calibration, self.model) else {
+            return Ok(());
         };
-        let Some(place) = &settings.half.calibration else { return Ok(Some(policy)) };
         let names = profiles.span.names();
         let samples = sample_places(place, &names)?;
         // Samples are read twice, so that only one is in memory at a time.
@@ -55,33 +60,36 @@ impl Conversion<'_> {
         } else {
             self.partition(&profiles, fallback)?
         };
-        self.run_passes(&mut float32, None)?;
+        self.run_passes(&mut float32, None, None)?;
         let mut executor = Executor::new(float32.outer.clone());
         for sample in &samples {
             let observe = |number: usize, inputs: &[Tensor]| {
-                observe(&float32.segments[number], inputs, &mut policy)
+                observe(&float32.segments[number], inputs, policy, &mut |_, _| {})
             };
             let inputs = profiles.fit(&read_sample(sample, &names)?);
             in_sample(sample, inputs.and_then(|inputs| executor.run(&inputs, &(), observe)))?;
         }
-        Ok(Some(policy))
+        Ok(())
     }
 }
 
-fn read_sample(place: &Path, names: &[&str]) -> Result<Vec<Tensor>> {
+pub(crate) fn read_sample(place: &Path, names: &[&str]) -> Result<Vec<Tensor>> {
     let assigned = TensorSet::read(place, Direction::Input)?.assign(names, names.len())?;
     Ok(assigned.tensors.into_iter().flatten().collect())
 }
 
 /// Names the sample that does not fit the model.
-fn in_sample<T>(sample: &Path, result: Result<T>) -> Result<T> {
+pub(crate) fn in_sample<T>(sample: &Path, result: Result<T>) -> Result<T> {
     result.map_err(|error| match error {
         Error::Inputs(problem) => Error::Inputs(format!("{}: {problem}", sample.display())),
+        Error::Evaluation(failure) => {
+            Error::Inputs(format!("{}: the network fails at {failure}", sample.display()))
+        }
         other => other,
     })
 }
 
-fn pinned_nodes(selector: &Selector, model: &Model) -> HashSet<String> {
+pub(crate) fn pinned_nodes(selector: &Selector, model: &Model) -> HashSet<String> {
     if selector.is_empty() {
         return HashSet::new();
     }
@@ -94,15 +102,32 @@ fn pinned_nodes(selector: &Selector, model: &Model) -> HashSet<String> {
 }
 
 /// Runs a float32 segment, and records the largest value of each of its inputs and nodes.
-fn observe(segment: &Segment, inputs: &[Tensor], policy: &mut Policy) -> Result<Vec<Tensor>> {
+/// `watch` sees every tensor.
+pub(crate) fn observe(
+    segment: &Segment,
+    inputs: &[Tensor],
+    policy: &mut Policy,
+    watch: &mut dyn FnMut(TensorId, &Tensor),
+) -> Result<Vec<Tensor>> {
     let network = &segment.network;
+    // Constants are judged by their own values.
+    let constants = network
+        .layers
+        .iter()
+        .filter(|layer| layer.inputs.is_empty())
+        .flat_map(|layer| &layer.outputs);
+    let constants: HashSet<_> =
+        constants.filter(|&&id| network.outputs.iter().all(|port| port.tensor != id)).collect();
     let mut largest: Vec<Option<f32>> = vec![None; network.tensors.len()];
     let outputs = trtforge_eval::run_observed(
         network,
         &segment.engine_inputs(inputs)?,
         &mut |id, tensor| {
-            largest[id.index()] =
-                Some(largest[id.index()].unwrap_or(0.0).max(largest_finite(tensor)));
+            watch(id, tensor);
+            if !constants.contains(&id) {
+                largest[id.index()] =
+                    Some(largest[id.index()].unwrap_or(0.0).max(largest_finite(tensor)));
+            }
         },
     )?;
     let mut ports = network.inputs.iter().chain(&network.outputs).filter(|_| policy.narrows_ports);
@@ -124,7 +149,6 @@ fn observe(segment: &Segment, inputs: &[Tensor], policy: &mut Policy) -> Result<
         .inputs
         .iter()
         .for_each(|port| record(&mut policy.samples.inputs, &port.name, port.tensor));
-    // Constants are judged by their own values.
     for layer in network.layers.iter().filter(|layer| !layer.inputs.is_empty()) {
         layer.outputs.iter().for_each(|&id| record(&mut policy.samples.nodes, &layer.source, id));
     }

@@ -3,7 +3,7 @@
 mod check;
 mod compiled;
 pub(crate) mod flops;
-mod half;
+pub(crate) mod half;
 mod segment;
 
 use std::path::Path;
@@ -15,14 +15,14 @@ use trtforge_registry::Registry;
 use trtforge_tensor::Tensor;
 
 pub use compiled::Compiled;
-#[cfg(feature = "tensorrt")]
-pub(crate) use compiled::Retry;
+pub(crate) use compiled::{Conversion, Retry};
 pub use segment::{Output, Segment};
 
 use crate::error::bad_setting;
 use crate::files::read_assigned;
+use crate::quantize::Calibration;
 use crate::shapes::Unbounded;
-use crate::{Artifact, Error, HalfSettings, Observer, Profile, Profiles, Result, Settings, Stage};
+use crate::{Artifact, Error, Observer, Profile, Profiles, Result, Settings, Stage};
 
 /// Checks and compiles models with one set of settings. Clones are cheap.
 #[derive(Clone)]
@@ -30,6 +30,8 @@ pub struct Compiler {
     pub(crate) settings: Arc<Settings>,
     pub(crate) observer: Arc<dyn Observer>,
     registry: Option<Arc<Registry>>,
+    /// Set in the compiler of a quantized model, whose later conversions share it.
+    pub(crate) calibration: Option<Arc<Calibration>>,
 }
 
 /// What a file holds.
@@ -67,7 +69,12 @@ impl Default for Compiler {
 impl Compiler {
     /// With the process's [`converters`](crate::converters), and an observer that logs to `tracing`.
     pub fn new(settings: Settings) -> Self {
-        Self { settings: Arc::new(settings), observer: Arc::new(()), registry: None }
+        Self {
+            settings: Arc::new(settings),
+            observer: Arc::new(()),
+            registry: None,
+            calibration: None,
+        }
     }
 
     /// Tells this observer of the compiler's work, and of that of everything it makes.
@@ -150,17 +157,12 @@ impl Compiler {
 
     /// Checks the settings against the model, and returns the model that is converted.
     fn prepare(&self, model: &Model) -> Result<Arc<Model>> {
-        let Settings { precision, half, fallback, shapes, port_types, .. } = &*self.settings;
+        let Settings { half, fallback, shapes, port_types, .. } = &*self.settings;
         if crate::partition::segment_nodes(model).next().is_some() {
             let path = model.files.first().map_or("the model".into(), |file| file.path.clone());
             return Err(Error::AlreadyBuilt(path));
         }
-        if precision.half_type().is_none() && *half != HalfSettings::default() {
-            bad_setting!(
-                Precision,
-                "calibration, float32 nodes and 16-bit inputs and outputs need fp16 or bf16"
-            );
-        }
+        self.settings.check_precision()?;
         if fallback.is_some() && shapes.len() > 1 {
             bad_setting!(
                 Fallback,

@@ -4,12 +4,16 @@ use trtforge_layers::{Architecture, Target};
 use trtforge_tensorrt::{BuildLog, ListedStep};
 
 use super::kernels;
+use crate::report::quantization::quantized_layers;
 use crate::report::{EngineReport, InputRange, PortReport};
 use crate::{Input, Profile, Profiles, Segment};
 
 impl EngineReport {
     pub(crate) fn of_build(segment: &Segment, target: &Target, log: &BuildLog) -> Self {
         let network = &segment.network;
+        let quantized =
+            quantized_layers(network).into_iter().filter(|(_, scheme)| scheme.has_activations);
+        let quantized: Vec<_> = quantized.map(|(layer, _)| &*layer.source).collect();
         let name = |gpu| match gpu {
             Architecture::Current => "this machine's".into(),
             named => named.to_string(),
@@ -20,11 +24,11 @@ impl EngineReport {
             gpus: target.gpus_for(network).into_iter().map(name).collect(),
             weight_bytes: log.weight_bytes,
             activation_bytes: log.activation_bytes,
-            ..Self::with_steps(&segment.profiles, log.steps().as_deref())
+            ..Self::with_steps(&segment.profiles, log.steps().as_deref(), &quantized)
         }
     }
 
-    fn with_steps(profiles: &Profiles, steps: Option<&[ListedStep]>) -> Self {
+    fn with_steps(profiles: &Profiles, steps: Option<&[ListedStep]>, quantized: &[&str]) -> Self {
         let range = |input: &Input| InputRange {
             name: input.name.clone(),
             shape: input.range(),
@@ -37,7 +41,7 @@ impl EngineReport {
                 .map(|(input, _)| range(input))
                 .collect()
         };
-        let (kernels, findings) = steps.map(kernels::analyse).unzip();
+        let (kernels, findings) = steps.map(|steps| kernels::analyse(steps, quantized)).unzip();
         Self {
             profiles: profiles.each().iter().map(ranges).collect(),
             kernels,
@@ -90,7 +94,11 @@ impl crate::Artifact {
                 gpus: gpus.clone(),
                 weight_bytes: memory.weight_bytes,
                 activation_bytes: memory.activation_bytes,
-                ..EngineReport::with_steps(&crate::session::profiles_of(engine)?, steps.as_deref())
+                ..EngineReport::with_steps(
+                    &crate::session::profiles_of(engine)?,
+                    steps.as_deref(),
+                    &[],
+                )
             })
         };
         let engines = loaded.iter().map(report).collect::<crate::Result<Vec<_>>>()?;

@@ -104,7 +104,18 @@ fn distinct<'n>(lists: impl Iterator<Item = &'n Vec<String>>) -> Vec<String> {
     lists.flatten().filter(|node| seen.insert(*node)).cloned().collect()
 }
 
-pub(super) fn analyse(steps: &[ListedStep]) -> (Vec<Kernel>, Vec<Finding>) {
+/// Whether a matmul or a convolution of these nodes reads no quantized activation.
+fn is_dequantized_first(kernel: &Kernel, quantized: &[&str]) -> bool {
+    let is_quantized = |tensor: &KernelTensor| {
+        tensor.dtype.is_some_and(|dtype| dtype.bits() <= 8 && dtype != DType::Bool)
+    };
+    matches!(kernel.kind, KernelKind::Convolution | KernelKind::Matmul)
+        && kernel.nodes.iter().any(|node| quantized.contains(&node.as_str()))
+        && !kernel.inputs.iter().any(is_quantized)
+}
+
+/// `quantized` has the nodes whose activations are quantized.
+pub(super) fn analyse(steps: &[ListedStep], quantized: &[&str]) -> (Vec<Kernel>, Vec<Finding>) {
     let kernels: Vec<_> =
         steps.iter().filter(|step| !ON_THE_HOST.contains(&&*step.layer_type)).map(kernel).collect();
     let finding = |kind, applies: &dyn Fn(usize, &Kernel) -> bool| {
@@ -132,6 +143,9 @@ pub(super) fn analyse(steps: &[ListedStep]) -> (Vec<Kernel>, Vec<Finding>) {
             kernel.kind == KernelKind::Softmax && is_in_attention(&kernels, at)
         }),
         finding(FindingKind::Float32Matmul, &|_, kernel| is_float32_product(kernel)),
+        finding(FindingKind::UnfusedQuantization, &|_, kernel| {
+            is_dequantized_first(kernel, quantized)
+        }),
         finding(FindingKind::OnlyMoves, &|_, kernel| kernel.kind == KernelKind::Movement),
     ];
     findings.retain(|finding| finding.count > 0);

@@ -127,6 +127,9 @@ pub enum FindingKind {
     /// Tensor cores do 16 bits several times as fast.
     #[strum(to_string = "Matmuls and convolutions in 32 bits")]
     Float32Matmul,
+    /// The activation is dequantized first, which is slower than a float layer.
+    #[strum(to_string = "Matmuls and convolutions whose quantization is not fused")]
+    UnfusedQuantization,
     /// They cost a launch and memory traffic, and compute nothing.
     #[strum(to_string = "Kernels that only move or cast data")]
     OnlyMoves,

@@ -7,6 +7,7 @@ mod export;
 mod page;
 mod partition;
 mod precision;
+pub(crate) mod quantization;
 pub mod units;
 
 pub use build::{BuildReport, RetypedPort, SavedFile};
@@ -18,6 +19,7 @@ pub use engine::{
 pub use export::ExportReport;
 pub use partition::{OutsideGroup, PartitionReport, SegmentReport};
 pub use precision::{Assumption, Float32Group, MatmulFlops, PrecisionReport};
+pub use quantization::{QuantizationReport, WideGroup};
 
 pub use crate::compile::flops::StaticCost;
 pub use crate::partition::{Cause, Departure, NodeReport, Place};

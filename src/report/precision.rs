@@ -18,6 +18,9 @@ pub struct PrecisionReport {
     /// Whether a good part of those FLOPs stays in float32 for want of a bound, which samples can give.
     #[serde(skip)]
     pub may_gain_from_calibration: bool,
+    /// `None` unless the precision is a quantized one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub quantization: Option<super::QuantizationReport>,
 }
 
 /// Nodes that stay in float32 for one reason.
@@ -77,6 +80,7 @@ impl PrecisionReport {
             float32: float32.collect(),
             assumptions: assumptions.collect(),
             matmul_flops,
+            quantization: None,
             may_gain_from_calibration: report.float32.contains_key(&Reason::OutOfRange)
                 && matmul_flops.is_some_and(|flops| flops.percent_in_16_bits() < 90),
         }

@@ -19,6 +19,10 @@ const SMALLEST_SIZE: f64 = 1e-4;
 /// Values from this size on are judged by themselves, if they lie `FILL_GAP` times above all others.
 const SMALLEST_FILL: f64 = 64.0;
 const FILL_GAP: f64 = 24.0;
+/// An output that hardly varies is judged against this share of its size.
+pub(crate) const LEAST_SPREAD: f64 = 0.01;
+/// Fewer elements show little of how an output varies.
+const FEWEST_TO_CENTRE: usize = 16;
 /// Rounding numbers of ordinary size can leave this much where they cancel.
 const LARGEST_RESIDUE: f64 = 3e-5;
 
@@ -29,7 +33,14 @@ pub struct Tolerance {
     /// The largest relative error that passes.
     pub limit: f64,
     is_by_norm: bool,
+    /// Whether the norm is taken about the mean, as for quantization's budget.
+    pub(crate) is_centred: bool,
     pub(crate) is_quantized: bool,
+}
+
+/// Whether a magnitude is that of a mask's fill value, given the next smaller one.
+pub(crate) fn is_fill_beside(size: f64, smaller: f64) -> bool {
+    size >= SMALLEST_FILL && size >= smaller * FILL_GAP
 }
 
 fn limit_for(dtype: DType) -> f64 {
@@ -55,7 +66,7 @@ impl Tolerance {
             .chain([engine_type]);
         let limit =
             types.map(limit_for).fold(if is_quantized { QUANTIZED } else { FLOAT32 }, f64::max);
-        Self { limit, is_by_norm: limit > FLOAT32, is_quantized }
+        Self { limit, is_by_norm: limit > FLOAT32, is_centred: false, is_quantized }
     }
 
     /// For the part of a quantized model that lies between two roundings.
@@ -87,8 +98,13 @@ impl Tolerance {
             false => Some((a - b).abs()).filter(|gap| !gap.is_nan()).unwrap_or(f64::INFINITY),
         };
         let (got, want) = (actual.to_f64(), expected.to_f64());
-        let elements =
-            || got.iter().zip(&*want).map(|(&a, &b)| Element { size: b.abs(), gap: gap(a, b) });
+        let elements = || {
+            got.iter().zip(&*want).map(|(&a, &b)| Element {
+                value: b,
+                size: b.abs(),
+                gap: gap(a, b),
+            })
+        };
         let largest_gap = elements().map(|element| element.gap).fold(0.0, f64::max);
         let mut finite: Vec<_> = elements().filter(|element| element.size.is_finite()).collect();
         if finite.is_empty() && largest_gap == 0.0 {
@@ -97,10 +113,7 @@ impl Tolerance {
         // A mask's fill values must not set the scale for the others, so they form groups of their element.
         finite.sort_unstable_by(|a, b| a.size.total_cmp(&b.size));
         let is_together = |a: &Element, b: &Element| {
-            is_code
-                || b.size < SMALLEST_FILL
-                || b.size < a.size * FILL_GAP
-                || (a.size == 0.0 && self.is_by_norm)
+            is_code || !is_fill_beside(b.size, a.size) || (a.size == 0.0 && self.is_by_norm)
         };
         let error = finite.chunk_by(is_together).map(|group| self.error(group)).fold(0.0, f64::max);
         let error = if largest_gap.is_finite() { error } else { f64::INFINITY };
@@ -110,12 +123,18 @@ impl Tolerance {
     /// `group` is sorted by size.
     fn error(&self, group: &[Element]) -> f64 {
         if self.is_by_norm {
-            let root_mean_square = |of: fn(&Element) -> f64| {
+            let is_centred = self.is_centred && group.len() >= FEWEST_TO_CENTRE;
+            let mean =
+                group.iter().filter(|_| is_centred).map(|element| element.value).sum::<f64>()
+                    / group.len() as f64;
+            let root_mean_square = |of: &dyn Fn(&Element) -> f64| {
                 (group.iter().map(|element| of(element).powi(2)).sum::<f64>() / group.len() as f64)
                     .sqrt()
             };
-            return root_mean_square(|element| element.gap)
-                / root_mean_square(|element| element.size).max(SMALLEST_SIZE);
+            return root_mean_square(&|element| element.gap)
+                / root_mean_square(&|element| element.value - mean)
+                    .max(mean.abs() * LEAST_SPREAD)
+                    .max(SMALLEST_SIZE);
         }
         let nonzero = &group[group.partition_point(|element| element.size == 0.0)..];
         let median = nonzero.get(nonzero.len() / 2).map_or(0.0, |element| element.size);
@@ -127,6 +146,8 @@ impl Tolerance {
 }
 
 struct Element {
+    /// The expected one.
+    value: f64,
     /// Of the expected value.
     size: f64,
     gap: f64,

@@ -9,6 +9,9 @@ use crate::partition::without_types;
 use crate::shapes::Unbounded;
 use crate::{Profiles, Result};
 
+/// A budget holds for samples on average, and one input may be worse.
+const BUDGET_MARGIN: f64 = 2.0;
+
 /// A model, inputs for it, and the right outputs.
 #[derive(Clone)]
 pub struct Case {
@@ -43,6 +46,8 @@ pub struct Judge<'r> {
     pub engine_type: DType,
     /// Replaces the limit that the types give.
     pub limit: Option<f64>,
+    /// The budget of the engine's own quantization.
+    pub max_error: Option<f64>,
     pub registry: &'r Registry,
     pub run: Run<'r>,
 }
@@ -50,7 +55,9 @@ pub struct Judge<'r> {
 impl Judge<'_> {
     pub fn tolerance(&self, model: &Model) -> Tolerance {
         let mut tolerance = Tolerance::of(model, self.engine_type);
-        tolerance.limit = self.limit.unwrap_or(tolerance.limit);
+        let of_budget = self.max_error.map(|budget| tolerance.limit.max(budget * BUDGET_MARGIN));
+        tolerance.limit = self.limit.or(of_budget).unwrap_or(tolerance.limit);
+        tolerance.is_centred = self.max_error.is_some();
         tolerance
     }
 

@@ -25,6 +25,7 @@ pub use verdict::{Comparison, Divergence, Finding, Mismatch, Reference, Verdict}
 
 use crate::onnx_runtime::{OrtModel, Purpose};
 use crate::partition::in_onnx_operators;
+use crate::quantize::Sample;
 use crate::report::some_of;
 use crate::{
     Compiled, Device, Error, Notice, Precision, Profiles, Result, Session, SessionSettings,
@@ -51,7 +52,8 @@ fn why_no_reference(model: &Model) -> Option<String> {
 /// The inputs that a model is verified on. A slice of tensors converts to this.
 #[derive(Clone, Copy, Debug)]
 pub enum TestData<'t> {
-    /// Made up at the ends of each profile's ranges, and compared with ONNX Runtime's results.
+    /// Made up at the ends of each profile's ranges, and compared with ONNX Runtime's results. A model
+    /// that was quantized on samples gets those that were set aside instead.
     Generated {
         /// For the random values.
         seed: u64,
@@ -140,6 +142,7 @@ impl Compiled {
         let mut judge = Judge {
             engine_type,
             limit: settings.tolerance,
+            max_error: self.precision().quantization.as_ref().map(|report| report.max_error),
             run,
             registry: self.compiler.registry()?,
         };
@@ -157,7 +160,15 @@ impl Compiled {
             },
             comparisons: Vec::new(),
         };
+        let set_aside = self
+            .compiler
+            .calibration
+            .as_ref()
+            .map_or(&[][..], |calibration| &calibration.set_aside);
         let agrees = match (data, &mut reference) {
+            (TestData::Generated { .. }, Some(reference)) if !set_aside.is_empty() => {
+                comparer.on_samples(reference, set_aside)?
+            }
             (TestData::Generated { seed }, Some(reference)) => {
                 comparer.on_generated_inputs(reference, seed)?
             }
@@ -215,6 +226,10 @@ impl Compiled {
         };
         let (finding, part) =
             search().unwrap_or_else(|error| (Finding::SearchFailed(error.to_string()), None));
+        // A repro has no samples to be quantized by.
+        let part = part.filter(|_| {
+            self.compiler.calibration.is_none() || self.compiler.settings.calibration.is_none()
+        });
         Mismatch { finding, repro: part.map(|part| Repro::new(part, &self.compiler.settings)) }
     }
 }
@@ -290,6 +305,25 @@ impl Comparer<'_, '_> {
             }
         }
         Ok(true)
+    }
+
+    /// A quantized model is right only on inputs like its samples, so made-up ones would say nothing.
+    fn on_samples(&mut self, reference: &mut OrtModel, samples: &[Sample]) -> Result<bool> {
+        let profiles = &self.compiled.profiles;
+        let first = profiles.span.inputs.first().and_then(|input| input.dims.first());
+        let rows = first.map_or(1, |dim| dim.range.max);
+        for inputs in
+            samples.iter().filter_map(|sample| sample.first_rows(rows).read(profiles).ok())
+        {
+            let outputs = reference.run(&inputs)?;
+            if !self.compare(inputs, outputs)? {
+                return Ok(false);
+            }
+        }
+        match self.comparisons.is_empty() {
+            true => Err(Error::Unverified("a quantized model is verified on real inputs, and none of the samples set aside lies within the engine's shapes".into())),
+            false => Ok(true),
+        }
     }
 
     /// The user's own inputs may rightly leave some outputs empty, as a decoder's cache does.

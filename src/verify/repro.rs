@@ -31,7 +31,7 @@ impl Repro {
         };
         narrow(&mut settings.half.float32);
         settings.fallback.iter_mut().for_each(|fallback| narrow(&mut fallback.keep_out));
-        (settings.selection, settings.shapes, settings.half.calibration) =
+        (settings.selection, settings.shapes, settings.calibration) =
             (Default::default(), vec![shapes], None);
         Self { case, settings }
     }

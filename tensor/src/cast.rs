@@ -3,6 +3,8 @@
 use std::borrow::Cow;
 
 use bytemuck::Pod;
+use half::slice::HalfFloatSliceExt;
+use half::vec::HalfFloatVecExt;
 use half::{bf16, f16};
 
 use crate::minifloat::Minifloat;
@@ -33,11 +35,16 @@ impl Tensor {
     pub fn to_f32(&self) -> Cow<'_, [f32]> {
         Cow::Owned(match self.dtype() {
             DType::Float32 => return self.storage(),
-            DType::Float16 => self.mapped(f16::to_f32),
+            DType::Float16 => self.storage::<f16>().to_f32_vec(),
+            DType::Int8 => self.mapped::<i8, _>(f32::from),
             DType::BFloat16 => self.mapped(bf16::to_f32),
             // Going through f64 would round 64-bit integers twice.
             DType::Int64 => self.mapped(|x: i64| x as f32),
             DType::UInt64 => self.mapped(|x: u64| x as f32),
+            dtype if dtype.bits() <= 8 && self.len() > 256 => {
+                let numbers = Self::from_codes(dtype, &[256], 0..=u8::MAX).to_f32().into_owned();
+                self.codes().map(|code| numbers[usize::from(code)]).collect()
+            }
             _ => self.to_f64().iter().map(|&x| x as f32).collect(),
         })
     }
@@ -84,6 +91,12 @@ impl Tensor {
             _ if to == from => self.clone(),
             DType::Float64 => Self::new(shape, self.to_f64().into_owned()),
             DType::Float32 => Self::new(shape, self.to_f32().into_owned()),
+            DType::Float16 if from == DType::Float32 => {
+                Self::new(shape, Vec::<f16>::from_f32_slice(&self.storage()))
+            }
+            DType::Int8 if from == DType::Float32 => {
+                Self::new(shape, self.mapped(|x: f32| x as i64 as i8))
+            }
             DType::Float16 => Self::new(shape, self.rounded(f16::from_f32, f16::from_f64)),
             DType::BFloat16 => Self::new(shape, self.rounded(bf16::from_f32, bf16::from_f64)),
             DType::Bool => Self::from_bools(shape, self.to_f64().iter().map(|&x| x != 0.0)),
@@ -105,7 +118,7 @@ impl Tensor {
             _ if to.is_integer() => Self::from_i64(to, shape, self.to_i64().into_owned()),
             _ => {
                 let encode = Minifloat::of(to).expect("the elements are real numbers").encoder();
-                Self::from_codes(to, shape, self.to_f64().iter().map(|&x| encode(x)))
+                Self::from_codes(to, shape, self.rounded(|x| encode(x.into()), &encode).into_iter())
             }
         }
     }

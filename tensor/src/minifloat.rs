@@ -100,18 +100,22 @@ impl Minifloat {
     /// An encoder that rounds to nearest, ties to even. Values out of range saturate, except that
     /// an infinity is kept if the format has one.
     pub(crate) fn encoder(self) -> impl Fn(f64) -> u8 {
-        let finite: Vec<f64> =
-            (0..=self.largest_finite_code()).map(|c| self.magnitude(c)).collect();
+        let (smallest, largest) = (self.magnitude(0), self.largest());
         move |value| {
             if value.is_nan() {
                 let unsigned_zero = self.specials == Specials::NanAsNegativeZero;
                 return if unsigned_zero { self.sign_bit() } else { self.all_ones() } as u8;
             }
-            let above = finite.partition_point(|&m| m < value.abs()).clamp(1, finite.len() - 1);
-            let middle = finite[above - 1].midpoint(finite[above]);
-            let up = value.abs() > middle || (value.abs() == middle && above % 2 == 0);
+            let magnitude = value.abs().clamp(smallest, largest);
+            let exponent = ((magnitude.to_bits() >> 52) as i32 - 1023).max(self.least_exponent());
+            let per_unit =
+                f64::from_bits(((1023 + self.mantissa_bits as i32 - exponent) as u64) << 52);
+            let steps = magnitude * per_unit;
+            let below = ((exponent + self.bias - 1) << self.mantissa_bits) + steps as i32;
+            let rest = steps - f64::from(steps as i32);
+            let up = (rest > 0.5) | ((rest == 0.5) & (below % 2 == 1));
             let is_infinite = value.is_infinite() && self.specials == Specials::Ieee;
-            let code = (above - usize::from(!up) + usize::from(is_infinite)) as u32;
+            let code = below as u32 + u32::from(up) + u32::from(is_infinite);
             let keeps_sign = code != 0 || self.specials != Specials::NanAsNegativeZero;
             (if value.is_sign_negative() && keeps_sign { code | self.sign_bit() } else { code })
                 as u8

@@ -94,7 +94,7 @@ fn calibration_converts_once_for_samples_that_fit_the_profile_and_twice_for_any(
     let model = Onnx::new("n", &["y = com.example::Counted x"]).try_read().unwrap();
     for (dims, conversions) in [(&["n=1:2:5"][..], 1), (&[], 2)] {
         let mut settings = Settings { precision: Precision::Fp16, ..with_dims(dims) };
-        settings.half.calibration = Some(folder.path(""));
+        settings.calibration = Some(folder.path(""));
         Compiler::new(settings)
             .converters(registry.clone())
             .compile_for(&model, &[floats(&[0.0])])

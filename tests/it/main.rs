@@ -3,6 +3,7 @@
 mod assumptions;
 mod bad_input;
 #[cfg(feature = "tensorrt")]
+mod batch_axis;
 mod bench;
 #[cfg(feature = "tensorrt")]
 mod build;
@@ -28,6 +29,7 @@ mod limits;
 mod numpy;
 mod patterns;
 mod profiles;
+mod quantize;
 mod quantized;
 mod reader;
 mod registry;

@@ -6,7 +6,7 @@ use rayon::prelude::*;
 use trtforge_layers::{ActivationType, ElementWiseOperation, UnaryOperation};
 use trtforge_tensor::Tensor;
 
-use super::walk::{for_each_broadcast, volume};
+use super::walk::{volume, zip_broadcast};
 use crate::{EvalError, Result};
 
 /// Fewer elements than this are not worth another thread.
@@ -109,15 +109,7 @@ struct Pair<'a, T> {
 
 impl<T: Copy + PartialOrd> Pair<'_, T> {
     fn zip<U>(&self, function: impl Fn(T, T) -> U) -> Vec<U> {
-        let [left, right] = self.values;
-        if self.shapes[0] == self.shapes[1] {
-            return left.iter().zip(right).map(|(&a, &b)| function(a, b)).collect();
-        }
-        let mut result = Vec::with_capacity(volume(self.shape));
-        for_each_broadcast(self.shape, self.shapes, |[a, b]| {
-            result.push(function(left[a], right[b]))
-        });
-        result
+        zip_broadcast(self.shape, self.shapes, self.values, function)
     }
 
     fn compare(&self, operation: ElementWiseOperation) -> Tensor {

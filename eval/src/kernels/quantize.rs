@@ -3,9 +3,11 @@
 use trtforge_layers::NVFP4_BLOCK;
 use trtforge_tensor::{DType, Tensor};
 
-use super::walk::{around, for_each_broadcast, volume};
+use super::walk::{around, volume, zip_broadcast};
 
 const LARGEST_FLOAT4: f32 = 6.0;
+/// Float32 has no fractions near this number, so adding it rounds to even, with no library call.
+const WHOLE_NUMBERS: f32 = 12_582_912.0;
 
 /// Combines each element with its scale.
 fn with_scales(
@@ -25,19 +27,16 @@ fn with_scales(
         .collect();
     let scale_shape: Vec<usize> =
         (0..x.rank()).flat_map(|data_axis| [blocks(data_axis), 1]).collect();
-    let (values, scales) = (x.to_f32(), scale.to_f32());
-    let mut result = Vec::with_capacity(volume(&split));
-    for_each_broadcast(&split, [&scale_shape], |[at]| {
-        result.push(combine(values[result.len()], scales[at]))
-    });
-    result
+    zip_broadcast(&split, [&split, &scale_shape], [&x.to_f32(), &scale.to_f32()], combine)
 }
 
 pub fn quantize(x: &Tensor, scale: &Tensor, axis: Option<usize>, to: DType) -> Tensor {
-    let values = with_scales(x, scale, axis, |value, scale| match to.integer_range() {
-        Some((low, high)) => (value / scale).round_ties_even().clamp(low as f32, high as f32),
-        None => value / scale,
-    });
+    let values = match to.integer_range() {
+        Some((low, high)) => with_scales(x, scale, axis, |value, scale| {
+            ((value / scale).clamp(low as f32, high as f32) + WHOLE_NUMBERS) - WHOLE_NUMBERS
+        }),
+        None => with_scales(x, scale, axis, |value, scale| value / scale),
+    };
     Tensor::from_f32(to, x.shape(), values)
 }
 

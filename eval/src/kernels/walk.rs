@@ -55,6 +55,38 @@ pub fn for_each_broadcast<const N: usize>(
     operands: [&[usize]; N],
     mut visit: impl FnMut([usize; N]),
 ) {
+    for_each_row(shape, operands, |start, steps, length| {
+        (0..length).for_each(|at| visit(std::array::from_fn(|n| start[n] + at * steps[n])))
+    });
+}
+
+/// Combines two operands that broadcast to `shape`, in loops that vectorize.
+pub fn zip_broadcast<T: Copy, U>(
+    shape: &[usize],
+    shapes: [&[usize]; 2],
+    [left, right]: [&[T]; 2],
+    combine: impl Fn(T, T) -> U,
+) -> Vec<U> {
+    let mut result = Vec::with_capacity(volume(shape));
+    for_each_row(shape, shapes, |[a, b], steps, length| match steps {
+        _ if length == 0 => {}
+        [0, 0] => result.extend((0..length).map(|_| combine(left[a], right[b]))),
+        [0, _] => result.extend(right[b..][..length].iter().map(|&y| combine(left[a], y))),
+        [_, 0] => result.extend(left[a..][..length].iter().map(|&x| combine(x, right[b]))),
+        _ => {
+            result.extend(left[a..][..length].iter().zip(&right[b..]).map(|(&x, &y)| combine(x, y)))
+        }
+    });
+    result
+}
+
+/// Visits the longest runs in which each operand has one step, with their starts, steps and length.
+#[inline]
+fn for_each_row<const N: usize>(
+    shape: &[usize],
+    operands: [&[usize]; N],
+    mut visit: impl FnMut([usize; N], [usize; N], usize),
+) {
     // Merge adjacent axes that every operand steps through at one stride, for a long inner loop.
     let mut axes: Vec<(usize, [usize; N])> = Vec::new();
     for (axis, &length) in shape.iter().enumerate().filter(|(_, length)| **length != 1) {
@@ -72,9 +104,7 @@ pub fn for_each_broadcast<const N: usize>(
     for_each_index(&outer, |index| {
         let start: [usize; N] =
             std::array::from_fn(|n| index.iter().zip(&axes).map(|(at, axis)| at * axis.1[n]).sum());
-        for at in 0..row_length {
-            visit(std::array::from_fn(|n| start[n] + at * row_steps[n]));
-        }
+        visit(start, row_steps, row_length);
     });
 }
 

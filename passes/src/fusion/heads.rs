@@ -6,6 +6,7 @@ use trtforge_layers::ElementWiseOperation::{Prod, Sum};
 use trtforge_layers::{Layer, LayerKind, MatrixOperation, Reshape, SampleMode, Shuffle, TensorId};
 use trtforge_tensor::{Dim, Tensor};
 
+use super::matrix::Matrix;
 use crate::edit::Editor;
 
 /// From `[batch, tokens, heads, width]` to `[batch, heads, tokens, width]`.
@@ -28,6 +29,7 @@ pub(super) struct Projection {
     pub heads: Heads,
     pub x: TensorId,
     pub matmul: Layer,
+    pub weights: Matrix,
     /// Those of the matmul's result. Some models compute all three projections in one.
     pub columns: Range<usize>,
     /// One element for each of `columns`.
@@ -112,14 +114,16 @@ impl Editor<'_> {
                     x
                 }
                 LayerKind::MatrixMultiply(MatrixOperation::None, MatrixOperation::None) => {
-                    let weights =
-                        self.value(layer.inputs[1]?).filter(|weights| !weights.is_empty())?;
-                    let is_matrix = weights.shape()[..rank - 2].iter().all(|&length| length == 1);
-                    let matmul = layer.clone();
-                    return is_matrix.then_some(Projection {
+                    let (weights, matmul) = (
+                        self.matrix(layer.inputs[1]?)
+                            .filter(|weights| weights.can_take(&columns))?,
+                        layer.clone(),
+                    );
+                    return Some(Projection {
                         heads,
                         x: input,
                         matmul,
+                        weights,
                         columns,
                         bias,
                         factor,
@@ -130,22 +134,11 @@ impl Editor<'_> {
             };
         }
     }
+}
 
-    /// The projection's own columns of its matmul's weights, before its factor.
-    pub(super) fn weights(&self, projection: &Projection) -> Tensor {
-        let whole =
-            projection.matmul.inputs[1].and_then(|id| self.value(id)).expect("it is a constant");
-        let (width, size) = (whole.shape()[whole.rank() - 1], whole.bytes().len() / whole.len());
-        let (columns, shape) =
-            (&projection.columns, vec![whole.len() / width, projection.columns.len()]);
-        if columns.len() == width {
-            return whole.reshaped(&shape);
-        }
-        let rows = whole
-            .bytes()
-            .chunks(width * size)
-            .map(|row| &row[columns.start * size..columns.end * size]);
-        Tensor::from_bytes(whole.dtype(), shape, rows.collect::<Vec<_>>().concat().into())
-            .expect("the rows have this width")
+impl Projection {
+    /// Its own columns of its matmul's weights, before its factor.
+    pub fn own_weights(&self) -> Matrix {
+        self.weights.clone().columns(&self.columns)
     }
 }

@@ -6,6 +6,7 @@
 mod heads;
 mod key_bias;
 mod masks;
+mod matrix;
 mod projections;
 mod scales;
 mod unbiased;

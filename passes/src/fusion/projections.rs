@@ -5,10 +5,10 @@ use std::collections::hash_map::Entry;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use trtforge_layers::{ElementWiseOperation, Layer, LayerKind, Network, Region, TensorId};
-use trtforge_tensor::Tensor;
 
 use super::heads::{HEADS_FIRST, Projection};
-use super::scales::{rounded_bias, scaled_columns};
+use super::matrix::Matrix;
+use super::scales::rounded_bias;
 use crate::edit::Editor;
 
 /// Which of a conditional's branches needs a tensor, directly.
@@ -112,7 +112,8 @@ impl Editor<'_> {
             found.into_iter().filter(|projection| !before_factor.contains(&projection.tensors[0]))
         {
             let (heads, scope) = (projection.heads.clone(), scopes[projection.tensors[0].index()]);
-            match numbers.entry((projection.x, heads.batch, heads.tokens, heads.width, scope)) {
+            let operands = (projection.x, projection.weights.format());
+            match numbers.entry((operands, heads.batch, heads.tokens, heads.width, scope)) {
                 Entry::Occupied(number) => groups[*number.get()].push(projection),
                 Entry::Vacant(number) => {
                     number.insert(groups.len());
@@ -166,12 +167,9 @@ impl Editor<'_> {
         let weights = match merged_weights.entry(group.iter().map(part).collect()) {
             Entry::Occupied(known) => *known.get(),
             Entry::Vacant(entry) => {
-                let scaled = |of: &Projection| match of.factor {
-                    1.0 => Some(self.weights(of)),
-                    factor => scaled_columns(&self.weights(of), &[factor]),
-                };
-                let joined = side_by_side(&group.iter().map(scaled).collect::<Option<Vec<_>>>()?);
-                *entry.insert(self.constant(joined.reshaped(&shape(joined.shape()[0]))))
+                let scaled = |of: &Projection| of.own_weights().scaled(&[of.factor]);
+                let joined = Matrix::joined(&group.iter().map(scaled).collect::<Option<Vec<_>>>()?);
+                *entry.insert(self.add_matrix(joined, rank))
             }
         };
         let mut all = self.add(first.matmul.kind.clone(), &[first.x, weights]);
@@ -187,10 +185,4 @@ impl Editor<'_> {
         ];
         Some(self.reshape(all, &dims, Some(&HEADS_FIRST)))
     }
-}
-
-fn side_by_side(matrices: &[Tensor]) -> Tensor {
-    let parts: Vec<_> = matrices.iter().map(Some).collect();
-    let joined = trtforge_eval::evaluate(&LayerKind::Concatenation { axis: 1 }, &parts);
-    joined.expect("they have one type and as many rows").remove(0)
 }

@@ -2,7 +2,9 @@
 //! term into a convolution's bias.
 
 use trtforge_layers::ElementWiseOperation::{Prod, Sum};
-use trtforge_layers::{Convolution, Layer, LayerKind, MatrixOperation, Network, TensorId};
+use trtforge_layers::{
+    ActivationType, Convolution, Layer, LayerKind, MatrixOperation, Network, TensorId,
+};
 use trtforge_tensor::{DType, Tensor};
 
 use super::heads::is_row;
@@ -27,6 +29,11 @@ pub(crate) fn fold_scales(network: &mut Network) -> bool {
                 let kind =
                     LayerKind::Convolution(with_channels(convolution, &constant, is_factor)?);
                 Some(editor.repeat(&Layer { kind, ..before.clone() }, 0, before.inputs[0]?))
+            }
+            LayerKind::ElementWise(Sum) if !is_factor => editor.with_one_bias(&before, &constant),
+            LayerKind::Activation { function: ActivationType::Relu, .. } if is_factor => {
+                let convolved = editor.with_scaled_kernel(before.inputs[0]?, &constant)?;
+                Some(editor.repeat(&before, 0, convolved))
             }
             _ if is_factor && is_row(&constant) => {
                 editor.scaled(x, &constant.to_f32(), FURTHEST_WEIGHTS)
@@ -114,6 +121,56 @@ fn with_channels(
 }
 
 impl Editor<'_> {
+    /// Adds a bias to the term that quantization has given a matmul.
+    fn with_one_bias(&mut self, sum: &Layer, bias: &Tensor) -> Option<TensorId> {
+        let (x, terms) =
+            self.with_constant(sum).filter(|(_, terms)| terms.shape() == bias.shape())?;
+        let matmul = self.producer(x).filter(|layer| {
+            matches!(layer.kind, LayerKind::MatrixMultiply(..)) && layer.source == sum.source
+        })?;
+        self.dequantized(matmul.inputs[1]?)?;
+        let sums =
+            terms.to_f32().iter().zip(&*bias.to_f32()).map(|(term, bias)| term + bias).collect();
+        let bias = self.constant(rounded_bias(bias.dtype(), bias.shape(), sums)?);
+        Some(self.add(sum.kind.clone(), &[x, bias]))
+    }
+
+    /// The result of a quantized convolution times a positive factor for each channel. TensorRT 10
+    /// fuses a convolution with the next Quantize layer only if no product lies between.
+    fn with_scaled_kernel(&mut self, x: TensorId, factors: &Tensor) -> Option<TensorId> {
+        let layer = self.sole_producer(x)?.clone();
+        let (LayerKind::Convolution(convolution), &[Some(input), Some(kernel)]) =
+            (&layer.kind, &layer.inputs[..])
+        else {
+            return None;
+        };
+        let dequantize = self
+            .sole_producer(kernel)
+            .filter(|layer| matches!(layer.kind, LayerKind::Dequantize { axis: Some(0), .. }))?
+            .clone();
+        let (scales, numbers) = (self.value(dequantize.inputs[1]?)?, factors.to_f32());
+        let is_by_channel =
+            scales.shape() == [numbers.len()] && factors.shape()[1] == numbers.len();
+        let scales = scaled_columns(
+            Some(scales).filter(|_| is_by_channel && numbers.iter().all(|&factor| factor > 0.0))?,
+            &numbers,
+        )?;
+        let mut convolution = convolution.clone();
+        if let Some(bias) = &mut convolution.bias {
+            let terms =
+                bias.to_f32().iter().zip(&*numbers).map(|(bias, factor)| bias * factor).collect();
+            *bias = rounded_bias(bias.dtype(), bias.shape(), terms)?;
+        }
+        let scales = self.constant(scales);
+        let kernel = self.repeat(&dequantize, 1, scales);
+        self.source = layer.source;
+        Some(self.add_typed(
+            LayerKind::Convolution(convolution),
+            vec![Some(input), Some(kernel)],
+            self.network[x].clone(),
+        ))
+    }
+
     /// `x` times one factor, or one for each element of its last axis, if weights can take that.
     fn scaled(&mut self, x: TensorId, factors: &[f32], depth: usize) -> Option<TensorId> {
         let (layer, depth) = (self.sole_producer(x)?.clone(), depth.checked_sub(1)?);
@@ -124,9 +181,12 @@ impl Editor<'_> {
             ) => {
                 // Weights that others read too would be in the engine twice.
                 let weights = layer.inputs[1].filter(|&id| self.readers(id) == 1)?;
-                let weights = scaled_columns(self.value(weights)?, factors)?;
                 self.source = layer.source.clone();
-                let weights = self.constant(weights);
+                let rank = self.shape(weights).len();
+                let weights = match self.value(weights) {
+                    Some(floats) => self.constant(scaled_columns(floats, factors)?),
+                    None => self.add_matrix(self.matrix(weights)?.scaled(factors)?, rank),
+                };
                 Some(self.repeat(&layer, 1, weights))
             }
             LayerKind::ElementWise(Sum) => {

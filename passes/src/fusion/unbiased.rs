@@ -152,7 +152,7 @@ impl Editor<'_> {
         projection: &Projection,
         normalization: &Normalization,
     ) -> Option<Tensor> {
-        let (matrix, width) = (self.weights(projection), projection.columns.len());
+        let (matrix, width) = (projection.own_weights().into_floats()?, projection.columns.len());
         projection.matmul.inputs[1].filter(|&id| self.readers(id) == 1)?;
         let mut weights = matrix.to_f32().into_owned();
         let (mut biases, mut sums) =

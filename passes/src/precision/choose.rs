@@ -11,7 +11,7 @@ use trtforge_tensor::DType;
 
 use crate::precision::bounds::{Sizes, is_bounded};
 use crate::precision::scaling::{Evidence, Exponents, Operand, SMALLEST_NORMAL, Scaler};
-use crate::precision::{Policy, needs};
+use crate::precision::{Held, Policy, needs};
 
 /// A lookup table with fewer elements is not worth the rounding error of 16 bits.
 const SMALLEST_TABLE: usize = 4096;
@@ -57,6 +57,18 @@ pub(crate) enum Choice {
     Keep(Reason),
     /// The layer is unchanged: its inputs are in float32 anyway, or none is a float.
     Leave,
+}
+
+impl Choice {
+    pub fn held(self) -> Held {
+        use Reason::*;
+        let exponents =
+            if let Self::Narrow(exponents, _) = self { exponents } else { Exponents::default() };
+        Held {
+            exponents: [0, 1].map(|index| exponents.of_input(index)),
+            needs_digits: matches!(self, Self::Keep(Positions | Rounded | SmallValues)),
+        }
+    }
 }
 
 /// How a tensor affects the precision of its readers. If a layer's inputs differ, the last variant

@@ -10,7 +10,7 @@ mod scaling;
 
 use std::collections::{HashMap, HashSet};
 
-use trtforge_layers::Network;
+use trtforge_layers::{Network, TensorId};
 use trtforge_tensor::{DType, Tensor};
 
 pub use choose::Reason;
@@ -37,8 +37,20 @@ pub struct Policy {
     pub narrows_ports: bool,
 }
 
+/// What the choice of precisions has made of a layer.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Held {
+    /// Its first two operands are multiplied by these powers of two.
+    pub exponents: [i32; 2],
+    /// Whether it stays in float32 because rounding would change its readers' results.
+    pub needs_digits: bool,
+}
+
+/// By each layer's first result.
+pub(crate) type Holdings = HashMap<TensorId, Held>;
+
 /// The largest finite values that calibration saw, by name.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub struct Samples {
     pub inputs: HashMap<String, f32>,
     pub nodes: HashMap<String, f32>,
@@ -89,11 +101,15 @@ impl Policy {
         bounds::sizes(network, &|name| self.input_bound(name)).bounds()
     }
 
-    pub(crate) fn apply(&self, network: &mut Network) -> Report {
+    pub(crate) fn apply(&self, network: &mut Network) -> (Report, Holdings) {
         let sizes = bounds::sizes(network, &|name| self.input_bound(name));
         let choices = choose::choose(network, self, &sizes);
         let report = Report::of(network, self, &sizes, &choices);
+        let layers = network.layers.iter().zip(&choices);
+        let holdings = layers
+            .filter_map(|(layer, choice)| Some((*layer.outputs.first()?, choice.held())))
+            .collect();
         rewrite::rewrite(network, self, &sizes, &choices);
-        report
+        (report, holdings)
     }
 }

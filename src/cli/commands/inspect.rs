@@ -33,7 +33,8 @@ pub fn run(args: &Args, environment: &Environment) -> Result<Status> {
             print::note_conversion(compiled.precision(), None);
             let report = compiled.inspect()?;
             let needs_graph = args.html.is_some() && report.partition.is_none();
-            let checked = needs_graph.then(|| compiler.check_each_node(&model)).transpose()?;
+            let checked =
+                needs_graph.then(|| compiled.compiler.check_each_node(&model)).transpose()?;
             (report, checked.and_then(|checked| checked.partition))
         }
     };

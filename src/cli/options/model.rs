@@ -7,8 +7,8 @@ use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 
 use super::shapes::ShapeArgs;
 use crate::{
-    Architecture, BuilderSettings, CacheSettings, Fallback, HalfSettings, Precision, Selection,
-    Selector, Settings, Target,
+    Architecture, BuilderSettings, CacheSettings, Fallback, HalfSettings, Precision,
+    QuantizationSettings, Selection, Selector, Settings, Target,
 };
 
 const MEGABYTE: u64 = 1_000_000;
@@ -29,9 +29,15 @@ pub struct ModelArgs {
     /// The arithmetic that the engine may use
     #[arg(long, default_value = "fp32", value_parser = precisions(), help_heading = "Precision")]
     precision: Precision,
-    /// Let what stays small on these inputs into 16 bits too: what --inputs takes, or a folder of those
+    /// Real inputs to quantize by, which also let more into 16 bits: what --inputs takes, or a folder of those
     #[arg(long, value_name = "DIR|FILE", help_heading = "Precision")]
     calibrate: Option<PathBuf>,
+    /// Quantize the weights and not the activations, which needs no samples
+    #[arg(long, help_heading = "Precision")]
+    weights_only: bool,
+    /// The most that quantization may move an output, over its standard deviation [default: 0.15, or 0.2 in 4 bits]
+    #[arg(long, value_name = "X", allow_negative_numbers = true, help_heading = "Precision")]
+    max_error: Option<f64>,
     /// Keep this node in float32; repeat for each
     #[arg(long, value_name = "NAME", help_heading = "Precision")]
     fp32_node: Vec<String>,
@@ -42,7 +48,7 @@ pub struct ModelArgs {
     #[arg(long, conflicts_with = "fallback", help_heading = "Precision")]
     half_io: bool,
 
-    /// Neither reuse an earlier engine, nor keep this one
+    /// Neither reuse an earlier engine or calibration, nor keep this one
     #[arg(long, help_heading = "Engine cache")]
     no_cache: bool,
     /// The most that the cache may hold
@@ -98,6 +104,13 @@ fn precisions() -> impl TypedValueParser<Value = Precision> {
         ("tf32", "The same, but the GPU may round the operands of float32 matmuls to 10 bits"),
         ("fp16", "Float16, except where that could overflow, underflow or lose integers"),
         ("bf16", "The same in bfloat16"),
+        (
+            "int8",
+            "Weights and activations in 8-bit integers, within --max-error; the rest as for fp16",
+        ),
+        ("fp8", "The same in float8, for sm89 and newer"),
+        ("int4", "Matmuls' weights in 4-bit integers, for sm80 and newer"),
+        ("nvfp4", "Matmuls' weights and activations in 4-bit floats, for sm120 and newer"),
     ];
     PossibleValuesParser::new(values.map(|(name, help)| PossibleValue::new(name).help(help)))
         .try_map(|name| name.parse::<Precision>())
@@ -131,8 +144,12 @@ impl ModelArgs {
             },
             shapes: self.shapes.options()?,
             precision: self.precision,
+            calibration: self.calibrate.clone(),
+            quantization: QuantizationSettings {
+                weights_only: self.weights_only,
+                max_error: self.max_error,
+            },
             half: HalfSettings {
-                calibration: self.calibrate.clone(),
                 float32: selector(&self.fp32_node, &self.fp32_op),
                 inputs_and_outputs: self.half_io,
             },
@@ -178,6 +195,7 @@ impl ModelArgs {
             min_segment_size.inspect(|size| add("--min-segment-size", size.to_string()));
         }
         let flags = [
+            ("--weights-only", settings.quantization.weights_only),
             ("--half-io", half.inputs_and_outputs),
             ("--narrow-float64", *narrow_float64),
             ("--fallback", fallback.is_some()),

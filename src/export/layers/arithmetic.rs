@@ -2,8 +2,8 @@
 
 use trtforge_graph::ValueId;
 use trtforge_layers::{
-    ActivationType, Distribution, ElementWiseOperation, Layer, MatrixOperation, ReduceOperation,
-    UnaryOperation,
+    ActivationType, Distribution, ElementWiseOperation, Layer, LayerKind, MatrixOperation,
+    ReduceOperation, Shuffle, TensorId, UnaryOperation,
 };
 use trtforge_tensor::{DType, Tensor};
 
@@ -230,6 +230,18 @@ impl Writer<'_> {
         x
     }
 
+    /// The dequantized weights that a tensor holds with more axes. Parsers fuse only those of two.
+    fn dequantized_matrix(&self, id: TensorId) -> Option<TensorId> {
+        let layer = self.facts.producer(id)?;
+        let LayerKind::Shuffle(Shuffle { first: None, second: None, .. }) = layer.kind else {
+            return None;
+        };
+        let (matrix, shape) = (operand(layer, 0), &self.network[id].shape);
+        let is_dequantized =
+            matches!(self.facts.producer(matrix)?.kind, LayerKind::Dequantize { .. });
+        (is_dequantized && self.network[matrix].shape == shape.last_chunk::<2>()?).then_some(matrix)
+    }
+
     pub(super) fn matmul(&mut self, layer: &Layer, operations: [MatrixOperation; 2]) -> ValueId {
         let rank = self.input_type(layer, 0).shape.len()
             + usize::from(operations[0] == MatrixOperation::Vector);
@@ -244,7 +256,10 @@ impl Writer<'_> {
                 {
                     (self.input_as(layer, side, &[*rows, *columns]), 2)
                 }
-                _ => (self.input(layer, side), rank),
+                _ => match self.dequantized_matrix(operand(layer, side)).filter(|_| side == 1) {
+                    Some(matrix) => (self.value(matrix), 2),
+                    None => (self.input(layer, side), rank),
+                },
             };
             match operations[side] {
                 MatrixOperation::None => x,

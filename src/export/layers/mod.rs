@@ -45,9 +45,7 @@ impl Writer<'_> {
             Cumulative { exclusive, reverse } => self.cumulative(layer, *exclusive, *reverse),
             Deconvolution(convolution) => self.convolution(layer, convolution, true),
             Dequantize { axis, to } | Quantize { axis, to } => self.rescaled(layer, *axis, *to),
-            DynamicQuantize { .. } => {
-                unreachable!("for a parser, converters write it in arithmetic")
-            }
+            DynamicQuantize { axis } => return self.quantized_dynamically(layer, *axis),
             ElementWise(operation) => self.element_wise(layer, *operation),
             Fill(dtype) => self.fill(layer, *dtype),
             Gather { mode, axis, batch_dims } => self.gathered(layer, *mode, *axis, *batch_dims),

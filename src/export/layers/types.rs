@@ -1,13 +1,15 @@
 //! Casts and quantization.
 
+use trtforge_formats::onnx::dtype_to_code;
 use trtforge_graph::ValueId;
-use trtforge_layers::{Layer, LayerKind, TensorType};
+use trtforge_layers::{Layer, LayerKind, NVFP4_BLOCK, TensorId, TensorType};
 use trtforge_tensor::{DType, Tensor};
 
 use crate::export::writer::{Writer, operand};
 
 /// The opset that brought scales for blocks.
 const BLOCKS_OPSET: u32 = 21;
+const FLOAT4_OPSET: u32 = 23;
 
 impl Writer<'_> {
     /// TensorRT 10 casts uint8 only to and from floats, and int8 only by quantizing. Float32 holds
@@ -41,8 +43,35 @@ impl Writer<'_> {
         if is_wrapped { self.along("Squeeze", result, &[0]) } else { result }
     }
 
+    /// ONNX has no such operator, so this is the node that NVIDIA's parser knows.
+    pub(super) fn quantized_dynamically(
+        &mut self,
+        layer: &Layer,
+        axis: usize,
+    ) -> Vec<(TensorId, ValueId)> {
+        let inputs = [self.input(layer, 0), self.input(layer, 1)].map(Some);
+        let scale_type = i64::from(dtype_to_code(DType::Float8E4M3Fn));
+        let attributes = vec![
+            ("axis", axis.into()),
+            ("block_size", NVFP4_BLOCK.into()),
+            ("scale_type", scale_type.into()),
+        ];
+        self.model.header.opsets.insert("trt".into(), 1);
+        let results = self.node_with_outputs("trt::TRT_FP4DynamicQuantize", &inputs, attributes, 2);
+        layer.outputs.iter().copied().zip(results).collect()
+    }
+
     pub(super) fn rescaled(&mut self, layer: &Layer, axis: Option<usize>, to: DType) -> ValueId {
         let (data, scale) = (self.input_type(layer, 0), self.input_type(layer, 1));
+        if let (DType::Float4E2M1, Some(axis)) = (data.dtype, axis) {
+            self.opset = self.opset.max(FLOAT4_OPSET);
+            let (inputs, blocks) = (self.inputs(layer), ("block_size", NVFP4_BLOCK.into()));
+            return self.node_with(
+                "DequantizeLinear",
+                &inputs,
+                vec![("axis", axis.into()), blocks],
+            );
+        }
         let mut shape = scale.fixed_shape().expect("scales are constants");
         let mut attributes = Vec::new();
         if shape.iter().all(|&length| length == 1) {

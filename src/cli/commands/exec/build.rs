@@ -6,15 +6,15 @@ use anyhow::{Result, ensure};
 use trtforge_graph::ValueId;
 
 use super::summary::inform;
-use super::{Args, IoFormats, Verbosity, shapes};
+use super::{Args, IoFormats, Verbosity, precision, shapes};
 use crate::cli::terminal::note;
 use crate::cli::{Environment, print};
 use crate::report::{PrecisionReport, units};
-use crate::{Artifact, BuilderSettings, DType, Model, Precision, Settings, Target};
+use crate::{Artifact, BuilderSettings, DType, Model, Settings, Target};
 
 pub fn build(args: &Args, model: &Model, environment: &Environment) -> Result<Artifact> {
     let compiled = environment.compiler(settings(args, model)?).compile(model)?;
-    // Calibration has no option here.
+    // The hint would name an option of `build`.
     let precision =
         PrecisionReport { may_gain_from_calibration: false, ..compiled.precision().clone() };
     print::note_conversion(&precision, None);
@@ -38,18 +38,10 @@ fn settings(args: &Args, model: &Model) -> Result<Settings> {
             "note: this TensorRT takes no kernels from {names}, so that part of --tacticSources has no effect"
         ));
     }
-    if options.fp16 && options.bf16 {
-        note("note: an engine has one 16-bit type, so --bf16 has no effect beside --fp16");
-    }
     let mut port_types = types("input", &options.input_formats, model, &model.graph.inputs)?;
     port_types.extend(types("output", &options.output_formats, model, &model.graph.outputs)?);
     Ok(Settings {
         shapes: shapes::to_build(args, model)?,
-        precision: match (options.fp16, options.bf16) {
-            (true, _) => Precision::Fp16,
-            (_, true) => Precision::Bf16,
-            _ => Precision::Fp32,
-        },
         port_types,
         target: Target { current_gpu: args.device, ..Target::default() },
         builder: BuilderSettings {
@@ -62,7 +54,7 @@ fn settings(args: &Args, model: &Model) -> Result<Settings> {
             excluded_tactics: tactics.excluded,
             timing_cache: options.timing_cache_file.clone(),
         },
-        ..Settings::default()
+        ..precision::settings(options, model)?
     })
 }
 

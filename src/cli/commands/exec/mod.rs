@@ -3,6 +3,7 @@
 mod build;
 mod inputs;
 mod lists;
+mod precision;
 mod results;
 mod run;
 mod screen;
@@ -72,6 +73,21 @@ struct Building {
     /// The same in bfloat16
     #[arg(long)]
     bf16: bool,
+    /// Quantize to int8 by the samples in --calib. A model that is quantized keeps its own types
+    #[arg(long)]
+    int8: bool,
+    /// The same in float8
+    #[arg(long)]
+    fp8: bool,
+    /// The same with 4-bit weights, which need no samples
+    #[arg(long)]
+    int4: bool,
+    /// Real inputs, as a folder of .npz files. TensorRT's calibration caches are not read
+    #[arg(long, visible_alias = "calibrate", value_name = "DIR|FILE")]
+    calib: Option<PathBuf>,
+    /// The most that quantization may move an output, as for `trtforge build`
+    #[arg(long, value_name = "X", requires = "calib")]
+    max_error: Option<f64>,
     /// Keep float32 matmuls exact. As in trtexec, TF32 is allowed without this
     #[arg(long = "noTF32")]
     no_tf32: bool,

@@ -67,6 +67,8 @@ fn claim_files(
     environment: &Environment,
 ) -> Result<()> {
     environment
+        .will_read(building.calib.iter().flat_map(|place| trtforge_formats::sample_files(place)))?;
+    environment
         .will_read(timing.load_inputs.iter().flat_map(|list| &list.0).map(|(_, file)| file))?;
     let outputs = [
         save_engine,

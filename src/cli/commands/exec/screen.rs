@@ -7,7 +7,11 @@ use super::values::{io_formats, workspace_pool};
 use crate::cli::terminal::note;
 
 /// Options that change nothing here, separated by spaces, and why.
-const WITHOUT_EFFECT: [(&str, &str); 8] = [
+const WITHOUT_EFFECT: [(&str, &str); 9] = [
+    (
+        "minShapesCalib optShapesCalib maxShapesCalib calibProfile",
+        "calibration takes its shapes from the samples",
+    ),
     (
         "avgTiming minTiming noBuilderCache noCompilationCache heuristic maxTactics",
         "the builder's search keeps its defaults",
@@ -22,7 +26,7 @@ const WITHOUT_EFFECT: [(&str, &str); 8] = [
 ];
 
 /// Options that cannot be honoured, and the way forward.
-const REFUSED: [(&str, &str); 15] = [
+const REFUSED: [(&str, &str); 14] = [
     (
         "useDLACore buildDLAStandalone layerDeviceTypes adjustForDLA reportCapabilityDLA uint8AsymmetricQuantizationDLA",
         "trtforge builds for GPUs only; leave it out to run on the GPU, or use trtexec for the DLA",
@@ -30,10 +34,6 @@ const REFUSED: [(&str, &str); 15] = [
     (
         "plugins staticPlugins dynamicPlugins setPluginsToSerialize safetyPlugins enablePluginOverride",
         "no plugin library is loaded; leave it out, and `trtforge check` shows whether each node converts without it",
-    ),
-    (
-        "int8 fp8 int4 calib minShapesCalib optShapesCalib maxShapesCalib calibProfile",
-        "types come from the model; quantize that to Q/DQ nodes, which build without this option",
     ),
     (
         "layerPrecisions layerOutputTypes",

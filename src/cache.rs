@@ -1,4 +1,4 @@
-//! Keeps built engines. An entry is a plan or a build's log, followed by a hash of its key and contents.
+//! Keeps engines, their builds' logs and calibrations. An entry is followed by a hash of its key and contents.
 
 use std::fs::{self, DirBuilder, File};
 use std::io;
@@ -8,85 +8,55 @@ use std::time::SystemTime;
 
 use bytes::Bytes;
 use serde::Serialize;
+use serde::de::DeserializeOwned;
 use trtforge_layers::Network;
-use trtforge_tensorrt::{Architecture, BuildLog, BuildOptions, Library, Product};
 
-use crate::OutputFile;
+use crate::{CacheSettings, OutputFile};
 
 const EXTENSION: &str = "entry";
 
-/// A hash of everything that decides an engine.
+/// A hash of everything that decides an entry.
 #[derive(Clone, Copy, PartialEq, Debug)]
-pub struct CacheKey(blake3::Hash);
-
-/// What an engine for this machine depends on: the driver's CUDA version, and each GPU's name and
-/// compute capability.
-type LocalGpus = (String, Vec<(String, (i32, i32))>);
-
-#[cfg(feature = "cuda")]
-fn local_gpus() -> Option<LocalGpus> {
-    let driver = trtforge_cuda::Driver::load().ok()?;
-    let gpus = driver.gpus().ok()?.into_iter().map(|gpu| (gpu.name, gpu.compute_capability));
-    Some((driver.cuda_version(), gpus.collect()))
-}
-
-#[cfg(not(feature = "cuda"))]
-fn local_gpus() -> Option<LocalGpus> {
-    None
-}
+pub struct CacheKey(pub blake3::Hash);
 
 impl CacheKey {
-    /// The network stands for the model, its weights, the settings and the converters. `None` if the
-    /// engine is for this machine's GPU, and that cannot be identified.
-    pub fn new(
-        network: &Network,
-        options: &BuildOptions,
-        gpu: usize,
-        library: &Library,
-    ) -> Option<Self> {
-        let version = library.version;
-        let is_rtx = version.product == Product::Rtx;
-        let gpus = if !is_rtx || options.targets.contains(&Architecture::Current) {
-            Some((gpu, local_gpus()?))
-        } else {
-            None
-        };
-        // Builds of one version can differ, and so can the libraries for CUDA 12 and 13.
-        let library_bytes = library.path.metadata().map(|file| file.len()).ok();
-        let tensorrt = (is_rtx, version.major, version.minor, version.patch, library_bytes);
-        Some(Self::of(network, &(env!("CARGO_PKG_VERSION"), tensorrt, gpus, options)))
-    }
-
-    fn of(network: &Network, builder: &impl Serialize) -> Self {
+    /// `rest` is what else decides the entry, apart from this version of trtforge.
+    pub fn of<'n>(networks: impl IntoIterator<Item = &'n Network>, rest: &impl Serialize) -> Self {
         let _span = tracing::debug_span!("hash network").entered();
         let mut hasher = blake3::Hasher::new();
-        // The outline has the size of each weight, so the weights need no separators.
-        hasher
-            .update(&postcard::to_stdvec(&(builder, network.outline())).expect("it is plain data"));
-        network.weights().for_each(|tensor| _ = hasher.update_rayon(tensor.bytes()));
+        hasher.update(
+            &postcard::to_stdvec(&(env!("CARGO_PKG_VERSION"), rest)).expect("it is plain data"),
+        );
+        for network in networks {
+            // The outline has the size of each weight, so the weights need no separators.
+            hasher.update(&postcard::to_stdvec(&network.outline()).expect("it is plain data"));
+            network.weights().for_each(|tensor| _ = hasher.update_rayon(tensor.bytes()));
+        }
         Self(hasher.finalize())
     }
 
-    fn of_log(self) -> Self {
-        Self(blake3::keyed_hash(self.0.as_bytes(), b"log"))
-    }
-
-    fn checksum(self, plan: &[u8]) -> blake3::Hash {
-        blake3::Hasher::new_keyed(self.0.as_bytes()).update_rayon(plan).finalize()
+    fn checksum(self, contents: &[u8]) -> blake3::Hash {
+        blake3::Hasher::new_keyed(self.0.as_bytes()).update_rayon(contents).finalize()
     }
 }
 
-pub struct EngineCache<'f> {
+#[derive(Clone, Copy)]
+pub struct Cache<'f> {
     pub folder: &'f Path,
     pub largest_bytes: u64,
 }
 
-impl EngineCache<'_> {
+impl<'f> Cache<'f> {
+    /// `None` if it is off.
+    pub fn of(settings: &'f CacheSettings) -> Option<Self> {
+        Some(Self { folder: settings.folder.as_deref()?, largest_bytes: settings.largest_bytes })
+    }
+
     fn path(&self, key: CacheKey) -> PathBuf {
         self.folder.join(key.0.to_hex().as_str()).with_extension(EXTENSION)
     }
 
-    /// Engines hold a model's weights, which are not for other users.
+    /// Entries hold a model's weights, which are not for other users.
     pub fn create_folder(&self) -> io::Result<()> {
         DirBuilder::new().recursive(true).mode(0o700).create(self.folder)
     }
@@ -95,32 +65,33 @@ impl EngineCache<'_> {
     pub fn get(&self, key: CacheKey) -> Option<Bytes> {
         let _span = tracing::debug_span!("read cache").entered();
         // Entries are replaced and removed, never changed, so the map stays valid.
-        let mut plan = trtforge_formats::map_file(&self.path(key)).ok()?;
-        let checksum = plan.split_off(plan.len().checked_sub(blake3::OUT_LEN)?);
-        if key.checksum(&plan) != checksum[..] {
+        let mut contents = trtforge_formats::map_file(&self.path(key)).ok()?;
+        let checksum = contents.split_off(contents.len().checked_sub(blake3::OUT_LEN)?);
+        if key.checksum(&contents) != checksum[..] {
             return None;
         }
         // The time only orders the evictions.
         _ = File::open(self.path(key)).and_then(|file| file.set_modified(SystemTime::now()));
-        Some(plan)
+        Some(contents)
     }
 
     /// The entry appears whole or not at all. The folder must exist.
-    pub fn put(&self, key: CacheKey, plan: &[u8]) -> io::Result<()> {
+    pub fn put(&self, key: CacheKey, contents: &[u8]) -> io::Result<()> {
         let _span = tracing::debug_span!("write cache").entered();
-        if (plan.len() as u64) < self.largest_bytes {
-            OutputFile::write(&self.path(key), &[plan, key.checksum(plan).as_bytes()])
+        if (contents.len() as u64) < self.largest_bytes {
+            OutputFile::write(&self.path(key), &[contents, key.checksum(contents).as_bytes()])
                 .map_err(io::Error::other)?;
         }
         self.evict()
     }
 
-    pub fn get_log(&self, key: CacheKey) -> Option<BuildLog> {
-        postcard::from_bytes(&self.get(key.of_log())?).ok()
+    pub fn get_value<T: DeserializeOwned>(&self, key: CacheKey) -> Option<T> {
+        postcard::from_bytes(&self.get(key)?).ok()
     }
 
-    pub fn put_log(&self, key: CacheKey, log: &BuildLog) -> io::Result<()> {
-        self.put(key.of_log(), &postcard::to_stdvec(log).map_err(io::Error::other)?)
+    pub fn put_value(&self, key: CacheKey, value: &impl Serialize) -> io::Result<()> {
+        self.create_folder()?;
+        self.put(key, &postcard::to_stdvec(value).map_err(io::Error::other)?)
     }
 
     /// Removes the entries that were used longest ago, until the rest fit.
@@ -152,13 +123,13 @@ mod tests {
     const PLAN: &[u8; 8] = b"ftrt one";
 
     fn key(name: &str) -> CacheKey {
-        CacheKey::of(&Network::default(), &name)
+        CacheKey::of([], &name)
     }
 
     #[test]
     fn a_damaged_entry_is_never_served() {
         let folder = tempfile::tempdir().unwrap();
-        let cache = EngineCache { folder: folder.path(), largest_bytes: 1000 };
+        let cache = Cache { folder: folder.path(), largest_bytes: 1000 };
         cache.put(key(""), PLAN).unwrap();
         assert_eq!(cache.get(key("")).unwrap(), PLAN[..]);
         let whole = fs::read(cache.path(key(""))).unwrap();
@@ -175,7 +146,7 @@ mod tests {
     #[test]
     fn the_entry_used_longest_ago_goes_first() {
         let folder = tempfile::tempdir().unwrap();
-        let cache = EngineCache { folder: folder.path(), largest_bytes: 2 * (8 + 32) };
+        let cache = Cache { folder: folder.path(), largest_bytes: 2 * (8 + 32) };
         // File times are coarse.
         let pause = || std::thread::sleep(std::time::Duration::from_millis(30));
         for name in ["a", "b", "c"] {
@@ -190,7 +161,7 @@ mod tests {
     #[test]
     fn concurrent_builds_see_a_whole_entry() {
         let folder = tempfile::tempdir().unwrap();
-        let cache = EngineCache { folder: folder.path(), largest_bytes: 1000 };
+        let cache = Cache { folder: folder.path(), largest_bytes: 1000 };
         let work = || {
             for _ in 0..10 {
                 cache.put(key(""), PLAN).unwrap();

@@ -1,0 +1,248 @@
+//! Calibrates a model for a quantized precision: measures it on samples, and finds a plan whose
+//! error is within the budget.
+
+mod deviation;
+mod harm;
+mod measure;
+mod samples;
+mod search;
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::path::Path;
+
+use rayon::prelude::*;
+use serde::{Deserialize, Serialize};
+use trtforge_layers::{LayerKind, Target};
+use trtforge_passes::precision::{self, Policy};
+use trtforge_passes::quantization::{Group, Plan, Scheme, Sites};
+use trtforge_tensor::{DType, Tensor};
+
+use crate::cache::{Cache, CacheKey};
+use crate::compile::half::{in_sample, pinned_nodes};
+use crate::compile::{Conversion, Retry};
+use crate::error::bad_setting;
+use crate::observer::Phase;
+use crate::partition::Partition;
+use crate::session::Executor;
+use crate::{Error, Fallback, Notice, Profiles, Result, Selector};
+pub(crate) use samples::Sample;
+use samples::Samples;
+use search::Search;
+
+/// The matrices in these operators are transforms, and no learned weights that bear rounding.
+const EXACT_FAMILIES: [&str; 2] = ["Sampling", "Signal"];
+
+/// What quantization has decided for a model. It is cached, and is no stored format.
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Calibration {
+    pub plan: Plan,
+    /// On the samples that were set aside.
+    pub error: Option<f64>,
+    pub widened: Vec<Widened>,
+    ranges: precision::Samples,
+    /// See [`arithmetic_layers`].
+    layer_counts: HashMap<String, usize>,
+    #[serde(skip)]
+    pub set_aside: Vec<Sample>,
+    #[serde(skip)]
+    pub is_cached: bool,
+}
+
+/// Nodes that are wider than the precision asks.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Widened {
+    pub nodes: Vec<String>,
+    /// `None` for floats.
+    pub scheme: Option<Scheme>,
+    /// False if no sample gave them an input other than zeros.
+    pub is_reached: bool,
+}
+
+/// For each node, how many of its layers compute float32 values.
+fn arithmetic_layers(partition: &Partition) -> HashMap<String, usize> {
+    let mut counts = HashMap::new();
+    for network in partition.segments.iter().map(|segment| &segment.network) {
+        let computes = |kind: &LayerKind| {
+            !matches!(kind, LayerKind::Constant(_) | LayerKind::Shuffle(_) | LayerKind::Slice(_))
+        };
+        for layer in network.layers.iter().filter(|layer| computes(&layer.kind)) {
+            let is_float = layer.outputs.iter().any(|&id| network[id].dtype == DType::Float32);
+            *counts.entry(layer.source.to_string()).or_default() += usize::from(is_float);
+        }
+    }
+    counts
+}
+
+impl Calibration {
+    /// The ranges that hold for a conversion. A node that has more layers in it has values that were not seen.
+    pub fn ranges_for(&self, partition: &Partition) -> precision::Samples {
+        let (mut ranges, counts) = (self.ranges.clone(), arithmetic_layers(partition));
+        ranges.nodes.retain(|node, _| counts.get(node) <= self.layer_counts.get(node));
+        ranges
+    }
+}
+
+struct Calibrator<'c> {
+    conversion: &'c Conversion<'c>,
+    samples: Samples,
+    /// Before any pass.
+    converted: Partition,
+    /// With the passes that come before the choice of precisions.
+    float: Partition,
+    /// One for each segment of `float`.
+    sites: Vec<Sites>,
+    groups: Vec<Group>,
+    executor: RefCell<Executor>,
+}
+
+impl Conversion<'_> {
+    /// `partition` is the model converted for `profiles`, and `policy` has seen no samples.
+    pub(crate) fn calibrate(
+        &self,
+        scheme: Scheme,
+        (profiles, partition): (&Profiles, &Partition),
+        fallback: Option<&Fallback>,
+        policy: &Policy,
+    ) -> Result<Calibration> {
+        let settings = &self.compiler.settings;
+        let (_, _, groups) = self.groups_of(partition, scheme, policy)?;
+        let Some(place) = &settings.calibration else {
+            if scheme.has_activations {
+                bad_setting!(
+                    Calibration,
+                    "{} quantizes activations, whose ranges need real samples",
+                    settings.precision
+                );
+            }
+            let candidates: Vec<_> =
+                groups.par_iter().flat_map(|group| group.narrowest()).collect();
+            return Ok(Calibration {
+                plan: Plan::of(&candidates, false),
+                ..Calibration::default()
+            });
+        };
+        // One conversion stands for all targets, so that they share the result.
+        let compiler = self.compiler.with_settings(|settings| {
+            (settings.target, settings.port_types) = (Target::default(), Default::default())
+        });
+        Conversion { compiler: &compiler, retry: &Retry::default(), ..*self }
+            .calibrate_on(place, scheme, profiles, fallback, policy)
+    }
+
+    fn groups_of(
+        &self,
+        converted: &Partition,
+        scheme: Scheme,
+        policy: &Policy,
+    ) -> Result<(Partition, Vec<Sites>, Vec<Group>)> {
+        let mut float = converted.clone();
+        let options = trtforge_passes::Options { is_plain: true, ..Default::default() };
+        for segment in &mut float.segments {
+            trtforge_passes::run(&mut segment.network, &options)?;
+        }
+        let networks = || float.segments.iter().map(|segment| &segment.network);
+        let exact =
+            Selector { kinds: EXACT_FAMILIES.map(String::from).into(), ..Selector::default() };
+        let left_alone = &pinned_nodes(&exact, self.model) | &policy.pinned;
+        let sites: Vec<_> = networks().map(|network| Sites::of(network, &left_alone)).collect();
+        let groups = Group::all(&sites, scheme);
+        if groups.is_empty() {
+            let is_quantized = networks()
+                .flat_map(|network| &network.layers)
+                .any(|layer| matches!(layer.kind, LayerKind::Dequantize { .. }));
+            return Err(Error::NothingToQuantize {
+                precision: self.compiler.settings.precision,
+                is_quantized,
+            });
+        }
+        Ok((float, sites, groups))
+    }
+
+    fn calibrate_on(
+        &self,
+        place: &Path,
+        scheme: Scheme,
+        profiles: &Profiles,
+        fallback: Option<&Fallback>,
+        policy: &Policy,
+    ) -> Result<Calibration> {
+        let (settings, observer) = (&self.compiler.settings, &self.compiler.observer);
+        let has_batch_axis = |profiles: &Profiles| {
+            self.partition(profiles, None)
+                .is_ok_and(|whole| whole.segments[0].network.check_batch_axis().is_ok())
+        };
+        let samples = Samples::scan(place, self.model, &profiles.span, has_batch_axis)?;
+        let (converted, allowed) =
+            (self.partition(&samples.profiles, fallback)?, settings.max_error());
+        let outside =
+            converted.has_nodes_outside().then(|| trtforge_formats::onnx::export(&converted.outer));
+        let outside = outside
+            .transpose()
+            .map_err(Error::Partition)?
+            .map(|file| *blake3::hash(&file.bytes()).as_bytes());
+        let key = CacheKey::of(
+            converted.segments.iter().map(|segment| &segment.network),
+            &(
+                "calibration",
+                scheme,
+                &settings.quantization,
+                &settings.half,
+                samples.hash.as_bytes(),
+                outside,
+            ),
+        );
+        let (cache, set_aside) = (Cache::of(&settings.cache), samples.set_aside.clone());
+        if let Some(cached) = cache.as_ref().and_then(|cache| cache.get_value(key)) {
+            return Ok(Calibration { set_aside, is_cached: true, ..cached });
+        }
+
+        observer.notice(&Notice::Calibrating(samples.fitted.len(), set_aside.len()));
+        let (float, sites, groups) = self.groups_of(&converted, scheme, policy)?;
+        let executor = Executor::new(converted.outer.clone()).into();
+        let calibrator =
+            &Calibrator { conversion: self, samples, converted, float, sites, groups, executor };
+        let mut policy = policy.clone();
+        let (references, choices) =
+            (calibrator.references(&mut policy)?, calibrator.choices(&mut policy)?);
+        let (plan, error, widened) =
+            Search { calibrator, choices: &choices, policy: &policy, references: &references }
+                .run(allowed, settings.quantization.max_error.is_none())?;
+        drop(choices);
+        let layer_counts = arithmetic_layers(&calibrator.converted);
+        let calibration = Calibration {
+            plan,
+            error: Some(error),
+            widened,
+            ranges: policy.samples,
+            layer_counts,
+            set_aside,
+            is_cached: false,
+        };
+        if let Some((cache, Err(error))) =
+            cache.map(|cache| (cache, cache.put_value(key, &calibration)))
+        {
+            observer.notice(&Notice::NotCached(cache.folder.to_owned(), error.to_string()));
+        }
+        Ok(calibration)
+    }
+}
+
+impl Calibrator<'_> {
+    fn phase(&self, name: &'static str, steps: usize) -> Phase<'_> {
+        self.conversion.compiler.observer.phase(name, steps)
+    }
+
+    /// `run_segment` gets the number of a segment and its inputs.
+    fn run(
+        &self,
+        sample: &Sample,
+        run_segment: impl FnMut(usize, &[Tensor]) -> Result<Vec<Tensor>>,
+    ) -> Result<Vec<Tensor>> {
+        if self.conversion.compiler.observer.is_cancelled() {
+            return Err(Error::Cancelled);
+        }
+        let inputs = sample.read(&self.samples.profiles)?;
+        in_sample(&sample.place, self.executor.borrow_mut().run(&inputs, &(), run_segment))
+    }
+}

@@ -1,0 +1,162 @@
+//! What quantization did to a model.
+
+use std::collections::{BTreeMap, HashSet};
+
+use serde::Serialize;
+use trtforge_layers::ElementWiseOperation::Sum;
+use trtforge_layers::{Architecture, Layer, LayerKind, Network, Release, TensorId};
+use trtforge_passes::quantization::{Format, Scheme};
+
+use crate::quantize::Calibration;
+use crate::{Segment, Settings};
+
+/// What quantization did to a model.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct QuantizationReport {
+    /// Of the worst output, on the samples that were set aside. `None` without samples.
+    pub error: Option<f64>,
+    /// The budget.
+    pub max_error: f64,
+    /// How many samples the error was measured on.
+    pub set_aside: usize,
+    /// Whether an earlier calibration was used.
+    pub cached: bool,
+    /// The FLOPs of matmuls, convolutions and attention at the OPT shapes, by a name such as `int8`,
+    /// `int4 weights` or `float16`.
+    pub flops: BTreeMap<String, u64>,
+    /// The size of the weights, by their type.
+    pub weight_bytes: BTreeMap<String, u64>,
+    /// The nodes that are wider than the precision asks.
+    pub kept_wide: Vec<WideGroup>,
+    /// The oldest GPU that has all the types.
+    pub oldest_gpu: Option<Architecture>,
+    /// Where the engine is smaller and no faster, by NVIDIA's documentation.
+    pub not_accelerated: Vec<String>,
+}
+
+/// Nodes that are kept in one wider type for one reason.
+#[derive(Clone, Debug, Serialize)]
+pub struct WideGroup {
+    /// As in [`QuantizationReport::flops`], or `floats`.
+    #[serde(rename = "type")]
+    pub kind: String,
+    /// The reason.
+    pub reason: String,
+    /// The model's names for them.
+    pub nodes: Vec<String>,
+}
+
+/// Each matmul and convolution that has quantized weights, with its scheme.
+pub(crate) fn quantized_layers(network: &Network) -> Vec<(&Layer, Scheme)> {
+    let producers = network.producers();
+    let producer = |id: Option<TensorId>| Some(&network.layers[producers[id?.index()]?]);
+    // Weights may have a term added: a zero point, or the zeros of a workaround.
+    let format = |id: Option<TensorId>, is_weights: bool| {
+        let passes_on = |layer: &&Layer| {
+            matches!(layer.kind, LayerKind::Shuffle(_))
+                || (is_weights && layer.kind == LayerKind::ElementWise(Sum))
+        };
+        let mut before =
+            std::iter::successors(producer(id), |layer| producer(*layer.inputs.first()?));
+        let layer = before.find(|layer| !passes_on(layer))?;
+        let codes = layer
+            .inputs
+            .first()
+            .copied()?
+            .filter(|_| matches!(layer.kind, LayerKind::Dequantize { .. }))?;
+        Format::of(network[codes].dtype)
+    };
+    let scheme = |layer: &Layer| {
+        Some(Scheme {
+            format: format(*layer.inputs.get(1)?, true)?,
+            has_activations: format(layer.inputs[0], false).is_some(),
+        })
+    };
+    let products = network.layers.iter().filter(|layer| layer.kind.is_product());
+    products.filter_map(|layer| Some((layer, scheme(layer)?))).collect()
+}
+
+fn why_not_accelerated(layer: &Layer, scheme: Scheme, release: Release) -> Option<&'static str> {
+    let is_rtx = release == Release::Rtx1_7;
+    match (scheme.format, scheme.has_activations) {
+        (_, false) => Some(
+            "quantized weights alone save memory and its traffic, and the arithmetic stays in floats",
+        ),
+        (Format::Int8, _) if is_rtx => Some(
+            "TensorRT-RTX accelerates int8 for weights only; int8 activations pay on TensorRT 10 and 11",
+        ),
+        (Format::Fp8, _) if is_rtx && matches!(layer.kind, LayerKind::Convolution(_)) => {
+            Some("TensorRT-RTX accelerates fp8 for matmuls, and not for convolutions")
+        }
+        _ => None,
+    }
+}
+
+impl QuantizationReport {
+    pub(crate) fn new(
+        calibration: &Calibration,
+        segments: &[Segment],
+        settings: &Settings,
+    ) -> Self {
+        let mut report = Self {
+            error: calibration.error,
+            max_error: settings.max_error(),
+            set_aside: calibration.set_aside.len(),
+            cached: calibration.is_cached,
+            ..Self::default()
+        };
+        for segment in segments {
+            report.add(segment, settings.target.release);
+        }
+        for widened in &calibration.widened {
+            let kind = widened.scheme.map_or("floats".into(), |scheme| scheme.to_string());
+            let reason = if widened.is_reached {
+                "they harm the outputs most"
+            } else {
+                "no sample reaches them"
+            };
+            match report
+                .kept_wide
+                .iter_mut()
+                .find(|group| group.kind == kind && group.reason == reason)
+            {
+                Some(group) => group.nodes.extend(widened.nodes.clone()),
+                None => report.kept_wide.push(WideGroup {
+                    kind,
+                    reason: reason.into(),
+                    nodes: widened.nodes.clone(),
+                }),
+            }
+        }
+        report
+    }
+
+    fn add(&mut self, segment: &Segment, release: Release) {
+        let (network, quantized) = (&segment.network, quantized_layers(&segment.network));
+        for (layer, flops) in segment.product_flops() {
+            let scheme = quantized
+                .iter()
+                .find(|(other, _)| other.outputs == layer.outputs)
+                .map(|(_, scheme)| *scheme);
+            let name = scheme
+                .map_or(network[layer.outputs[0]].dtype.to_string(), |scheme| scheme.to_string());
+            let total = self.flops.entry(name).or_default();
+            *total = total.saturating_add(flops);
+            let reason = scheme
+                .and_then(|scheme| why_not_accelerated(layer, scheme, release))
+                .map(String::from);
+            self.not_accelerated
+                .extend(reason.filter(|reason| !self.not_accelerated.contains(reason)));
+        }
+        let mut seen = HashSet::new();
+        for weights in network.weights().filter(|weights| seen.insert(weights.bytes().as_ptr())) {
+            *self.weight_bytes.entry(weights.dtype().to_string()).or_default() +=
+                weights.bytes().len() as u64;
+        }
+        self.oldest_gpu = self
+            .oldest_gpu
+            .into_iter()
+            .chain([Architecture::oldest_for(network)])
+            .max_by_key(|&gpu| gpu as i32);
+    }
+}

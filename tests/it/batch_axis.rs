@@ -1,0 +1,76 @@
+//! The first axis counts as a batch only if the rows are independent.
+
+use trtforge::Tensor;
+
+use crate::support::{Onnx, int_attribute, ints_attribute};
+
+fn verdict(model: Onnx) -> String {
+    let constants = [
+        ("first", vec![0i64]),
+        ("last", vec![-1]),
+        ("flat", vec![-1, 4]),
+        ("back", vec![-1, 3, 4]),
+        ("turned", vec![3, -1, 4]),
+        ("end", vec![-99]),
+    ];
+    let model = constants
+        .into_iter()
+        .fold(model, |model, (name, values)| model.constant(name, Tensor::vector(values)));
+    let model = model.constant("w", Tensor::new(&[4, 4], (0..16).map(|at| at as f32).collect()));
+    model
+        .compile(&["n=1:2:8"])
+        .network
+        .check_batch_axis()
+        .map_or_else(|error| error.to_string(), |()| "batch".into())
+}
+
+fn model(nodes: &[&str]) -> Onnx {
+    Onnx::new("n 3 4", nodes)
+}
+
+#[test]
+fn rows_are_followed_through_reshapes_transposes_and_products() {
+    let swap = || ints_attribute("perm", &[1, 0, 2]);
+    for model in [
+        model(&["y = Softmax x"]),
+        model(&["m = ReduceMean x last", "y = Sub x m"]),
+        model(&["r = Reshape x flat", "p = MatMul r w", "y = Reshape p back"]),
+        model(&[
+            "t = Transpose x",
+            "r = Reshape t flat",
+            "p = MatMul r w",
+            "u = Reshape p turned",
+            "y = Transpose u",
+        ])
+        .attribute(0, swap())
+        .attribute(4, swap()),
+        model(&["s = Shape x", "c = ConstantOfShape s", "y = Add x c"]),
+    ] {
+        assert_eq!(verdict(model), "batch");
+    }
+}
+
+#[test]
+fn what_mixes_or_counts_the_rows_is_named() {
+    for (model, node) in [
+        (model(&["y = Softmax x"]).attribute(0, int_attribute("axis", 0)), "`y`"),
+        (model(&["m = ReduceMean x first", "y = Sub x m"]), "`m`"),
+        (model(&["y = CumSum x first"]), "`y`"),
+        (model(&["y = Slice x last end first last"]), "`y`"),
+        (
+            model(&["s = Shape x", "n = Gather s first", "f = Cast n", "y = Div x f"])
+                .attribute(2, int_attribute("to", 1)),
+            "node",
+        ),
+        (
+            model(&["t = Transpose x", "y = Reshape t back"])
+                .attribute(0, ints_attribute("perm", &[1, 0, 2])),
+            "`y`",
+        ),
+        (model(&["y = Reshape x flat"]), "output `y`"),
+    ] {
+        let verdict = verdict(model);
+        assert!(verdict.contains(node), "{node}: {verdict}");
+    }
+    assert!(verdict(Onnx::new("3 n", &["y = Relu x"])).starts_with("the inputs"));
+}
