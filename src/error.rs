@@ -72,6 +72,9 @@ pub enum Error {
     /// The converted model cannot be written as ONNX.
     #[error("{0}")]
     Export(String),
+    /// Triton cannot serve the model.
+    #[error("{0}")]
+    Triton(String),
     /// Every node would run on ONNX Runtime.
     #[error("no node of the model can run on TensorRT, so there is no engine to build")]
     NoEngine(Box<crate::report::PartitionReport>),
@@ -114,7 +117,7 @@ pub enum Error {
         /// The budget.
         allowed: f64,
     },
-    /// The observer has cancelled a build or a calibration.
+    /// The observer has cancelled a build, a calibration or a run on the CPU.
     #[error("the build was cancelled")]
     Cancelled,
     /// Verification had nothing to compare, and needs other inputs or stored outputs.

@@ -22,6 +22,7 @@
 //! | Verify, build and save | [`Compiled`] | `build_and_verify` |
 //! | List an engine's kernels | [`Compiled::inspect`] | |
 //! | Write ONNX for another TensorRT | [`Compiler::export`] | |
+//! | Write a repository for Triton | [`Compiler::triton`] | |
 //! | Run | [`Session`] | `compile_and_run` |
 //! | Run on your own streams and buffers | the modules `tensorrt` and `cuda` | |
 //! | Add a converter | [`convert`], [`register_converters!`] | `custom_converter` |
@@ -40,6 +41,7 @@ mod build;
 mod cache;
 pub mod cli;
 mod compile;
+mod doctor;
 mod error;
 mod export;
 mod files;
@@ -49,6 +51,7 @@ mod observer;
 pub mod onnx_runtime;
 #[doc(hidden)]
 pub mod partition;
+mod progress;
 mod quantize;
 pub mod report;
 #[cfg(gpu)]
@@ -57,15 +60,19 @@ mod session;
 mod settings;
 mod shapes;
 mod startup;
+mod trace;
+mod triton;
 pub mod verify;
 
 pub use artifact::Artifact;
 pub use bench::{BenchResults, Benchmark, EngineChange, LayerTiming, TimingChange};
 pub use compile::{Compiled, Compiler, Opened, Output, Segment};
+pub use doctor::diagnose;
 pub use error::{Error, PortRefusal, Refused, Result, Setting};
 pub use export::Exported;
 pub use files::{FileClaims, OutputFile, TensorFiles, TensorFormat, read_inputs, read_outputs};
 pub use observer::{Notice, Observer, Progress, Stage, StageCosts};
+pub use progress::ProgressBars;
 pub use session::{
     BenchSettings, Device, Inference, LayerTimes, Session, SessionSettings, StepSettings, Timings,
 };
@@ -79,6 +86,8 @@ pub use shapes::{
 #[doc(hidden)]
 pub use startup::{Registration, inventory};
 pub use startup::{StartupError, converters};
+pub use trace::Trace;
+pub use triton::{TritonBackend, TritonReport};
 #[cfg(feature = "cuda")]
 pub use trtforge_cuda as cuda;
 pub use trtforge_formats::{
@@ -104,6 +113,7 @@ pub mod internals {
     pub use crate::build::blame::bisect;
     pub use crate::session::Executor;
     pub use crate::shapes::{Unbounded, sample_tensor};
+    pub use crate::triton::config::Config as TritonConfig;
     pub use crate::verify::compare::Tolerance;
     pub use crate::verify::generate::{Generated, Generator};
 }

@@ -6,6 +6,7 @@
 
 mod event;
 mod memory;
+mod stream;
 
 use std::fmt;
 use std::sync::{Arc, LazyLock};
@@ -17,6 +18,7 @@ pub use cudarc;
 pub use cudarc::driver::{CudaContext, CudaStream};
 pub use event::TimingEvent;
 pub use memory::{DeviceBuffer, PinnedBuffer};
+pub use stream::ForeignStream;
 
 /// The oldest driver that has every function used here.
 const OLDEST_VERSION: i32 = 12_000;

@@ -22,6 +22,10 @@ impl DeviceBuffer {
         Ok(Self { address: unsafe { result::malloc_sync(size.max(1)) }?, gpu: gpu.clone(), size })
     }
 
+    pub fn gpu(&self) -> &Arc<CudaContext> {
+        &self.gpu
+    }
+
     pub fn address(&self) -> u64 {
         self.address
     }

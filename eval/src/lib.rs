@@ -9,7 +9,7 @@ mod machine;
 use trtforge_layers::{LayerKind, Operand, RuleError, TensorType, infer};
 use trtforge_tensor::{DType, Dim, Tensor};
 
-pub use machine::{Failure, resume, run, run_observed};
+pub use machine::{Failure, resume, run, run_observed, run_until};
 
 #[derive(Debug, thiserror::Error)]
 pub enum EvalError {
@@ -20,6 +20,8 @@ pub enum EvalError {
     Undefined(String),
     #[error("the result, {0}, does not fit in memory")]
     TooLarge(TensorType),
+    #[error("the run was stopped")]
+    Stopped,
 }
 
 type Result<T> = std::result::Result<T, EvalError>;

@@ -46,8 +46,26 @@ pub fn run_observed(
     inputs: &[Tensor],
     observe: &mut dyn FnMut(TensorId, &Tensor),
 ) -> Result<Vec<Tensor>> {
+    run_with(network, inputs, observe, &|| false)
+}
+
+/// Like [`run`], and fails with [`EvalError::Stopped`] at the first layer after `is_stopped` is true.
+pub fn run_until(
+    network: &Network,
+    inputs: &[Tensor],
+    is_stopped: &dyn Fn() -> bool,
+) -> Result<Vec<Tensor>> {
+    run_with(network, inputs, &mut |_, _| {}, is_stopped)
+}
+
+fn run_with(
+    network: &Network,
+    inputs: &[Tensor],
+    observe: &mut dyn FnMut(TensorId, &Tensor),
+    is_stopped: &dyn Fn() -> bool,
+) -> Result<Vec<Tensor>> {
     let outputs: Vec<_> = network.outputs.iter().map(|port| port.tensor).collect();
-    let mut machine = Machine::new(network, &outputs, observe);
+    let mut machine = Machine { is_stopped, ..Machine::new(network, &outputs, observe) };
     assert_eq!(inputs.len(), network.inputs.len(), "one tensor for each of the network's inputs");
     for (port, tensor) in network.inputs.iter().zip(inputs) {
         machine.store(port.tensor, tensor.clone());
@@ -87,6 +105,7 @@ struct Machine<'a> {
     running_loops: Vec<(Region, usize)>,
     noise: Noise,
     observe: &'a mut dyn FnMut(TensorId, &Tensor),
+    is_stopped: &'a dyn Fn() -> bool,
 }
 
 impl<'a> Machine<'a> {
@@ -111,6 +130,7 @@ impl<'a> Machine<'a> {
             running_loops: Vec::new(),
             noise: Noise::default(),
             observe,
+            is_stopped: &|| false,
         }
     }
 
@@ -173,6 +193,9 @@ impl<'a> Machine<'a> {
     }
 
     fn compute(&mut self, layer: &'a Layer, operands: &[Option<TensorId>]) -> Result<()> {
+        if (self.is_stopped)() {
+            return at(layer, Err(EvalError::Stopped));
+        }
         let inputs: Vec<_> = operands.iter().map(|&id| self.value(id?)).collect();
         let outputs = match layer.kind {
             LayerKind::LoopOutput { region, .. } => return self.run_loop(region),

@@ -4,7 +4,10 @@ use std::sync::Arc;
 
 use trtforge_tensor::{Dim, Symbol, Tensor};
 
-use crate::{GatherMode, Layer, LayerKind, MatrixOperation, Network, SampleMode, TensorId};
+use crate::{
+    ElementWiseOperation, GatherMode, Layer, LayerKind, MatrixOperation, Network, SampleMode,
+    TensorId,
+};
 
 /// Why the first axis may not be a batch.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -124,8 +127,68 @@ impl Prover<'_> {
         }))
     }
 
+    /// Whether the layer is `x[arange(batch), columns]`, which is how transformers reads a padding mask.
+    fn gathers_within_rows(&self, layer: &Layer) -> Option<bool> {
+        let rows = Dependence::Rows { axis: 0, major: 1.into() };
+        let LayerKind::Gather { mode: GatherMode::Nd, batch_dims: 0, .. } = layer.kind else {
+            return None;
+        };
+        let indices = self.producer(layer, 1)?;
+        let indices = self.before_wrapping(indices).unwrap_or(indices);
+        let last = self.shape(layer, 1).len() - 1;
+        Some(
+            indices.kind == LayerKind::Concatenation { axis: last }
+                && self.batch_axes(layer.outputs[0]) == [0]
+                && self.network[layer.outputs[0]].shape[0] == self.shape(layer, 0)[0]
+                && self.shape(indices, 0)[last] == 1
+                && self.numbers_the_rows(self.producer(indices, 0)?)?
+                && (1..indices.inputs.len()).all(|index| *self.input(indices, index) == rows)
+                && *self.input(layer, 0) == rows,
+        )
+    }
+
+    /// The `i` of `where(i < 0, i + shape, i)`, if only the first of those dimensions is the batch.
+    fn before_wrapping(&self, select: &Layer) -> Option<&Layer> {
+        let (less, sum) = (self.producer(select, 0)?, self.producer(select, 1)?);
+        let (reshape, indices) = (self.producer(sum, 1)?, select.inputs.get(2)?);
+        let shape = self.producer(reshape, 0)?;
+        let is_wrapping = select.kind == LayerKind::Select
+            && less.kind == LayerKind::ElementWise(ElementWiseOperation::Less)
+            && sum.kind == LayerKind::ElementWise(ElementWiseOperation::Sum)
+            && [less, sum].iter().all(|layer| layer.inputs[0] == *indices)
+            && *self.constant(less, 1)?.to_i64() == [0]
+            && matches!((&reshape.kind, &shape.kind), (LayerKind::Shuffle(_), LayerKind::Shape))
+            && self.shape(sum, 1).last() == self.shape(reshape, 0).last()
+            && self.batch_axes(shape.inputs[0]?) == [0];
+        self.producer(select, 2).filter(|_| is_wrapping)
+    }
+
+    /// Whether each element of the layer's result is its own position on the first axis.
+    fn numbers_the_rows(&self, layer: &Layer) -> Option<bool> {
+        let (result, one) = (layer.outputs[0], Dim::from(1));
+        let keeps_them = || {
+            Some(
+                self.moved(layer, 0, 0, &one, (result, 0))? == one
+                    && self.numbers_the_rows(self.producer(layer, 0)?)?,
+            )
+        };
+        Some(match &layer.kind {
+            LayerKind::Fill(_) => {
+                self.network[result].shape == [Dim::from(self.batch.clone())]
+                    && self.constant(layer, 1)?.to_f32()[..] == [0.0]
+                    && self.constant(layer, 2)?.to_f32()[..] == [1.0]
+            }
+            LayerKind::Shuffle(_) => keeps_them()?,
+            LayerKind::Slice(slice) if slice.outside == SampleMode::StrictBounds => keeps_them()?,
+            _ => false,
+        })
+    }
+
     fn result(&self, layer: &Layer, id: TensorId) -> Dependence {
         use LayerKind::*;
+        if self.gathers_within_rows(layer) == Some(true) {
+            return self.input(layer, 0).clone();
+        }
         let count = if matches!(layer.kind, Recurrence(_)) { 1 } else { layer.inputs.len() };
         let inputs = || (0..count).map(|index| (index, self.input(layer, index)));
         if let Some((_, mixed)) = inputs().find(|(_, input)| matches!(input, Dependence::Mixed(_)))
@@ -164,7 +227,11 @@ impl Prover<'_> {
     /// Whether a layer that reads no rows gives the same along this axis.
     fn is_uniform(&self, layer: &Layer, axis: usize) -> Option<()> {
         let is_uniform = match &layer.kind {
-            LayerKind::Slice(slice) => slice.stride.as_ref()?[axis] == 0,
+            LayerKind::Slice(slice) => {
+                let repeats_one =
+                    slice.outside == SampleMode::Wrap && self.shape(layer, 0)[axis] == 1;
+                repeats_one || slice.stride.as_ref()?[axis] == 0
+            }
             LayerKind::Fill(_) => self.constant(layer, 2)?.to_f32()[axis] == 0.0,
             _ => false,
         };
@@ -236,6 +303,10 @@ impl Prover<'_> {
                 _,
             )
             | (LoopOutput { kind: crate::LoopOutput::LastValue, .. }, _) => Some(axis),
+            // The axis keeps its length, so each element is its own nearest.
+            (Resize(resize), 0) if resize.interpolation == crate::InterpolationMode::Nearest => {
+                Some(axis)
+            }
             (Convolution(_) | Deconvolution(_) | Lrn { .. } | Pooling(_) | Resize(_), 0)
             | (Attention { .. } | GridSample { .. }, _)
             | (RotaryEmbedding { .. }, 0 | 3) => same(axis == 0),

@@ -25,6 +25,9 @@ impl Default for ParserVersion {
 }
 
 impl ParserVersion {
+    /// The parser that takes every layer as it is.
+    pub const TRIED_RTX: Self = Self { is_rtx: true, number: TRIED_RTX };
+
     fn is_at_least(self, number: (u32, u32)) -> bool {
         self.number >= if self.is_rtx { TRIED_RTX } else { number }
     }

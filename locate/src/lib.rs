@@ -9,7 +9,7 @@ use std::ffi::{OsStr, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::sync::LazyLock;
+use std::sync::{LazyLock, OnceLock};
 
 /// The variable that lists the folders to search first.
 pub const PATH_VARIABLE: &str = "TRTFORGE_LIBRARY_PATH";
@@ -62,9 +62,11 @@ impl Wanted {
     /// Loads the first file found. One that is found but broken is an error, not skipped.
     pub fn load(&self) -> Result<Loaded, LoadError> {
         let listed = listed_folders(&env::var_os(PATH_VARIABLE).unwrap_or_default());
+        let in_wheel = |site: &Path, file: &LibraryFile| site.join(file.wheel_folder);
         let found = self
             .find(&listed, |folder, _| folder.to_owned())
-            .or_else(|| self.find(&SITE_PACKAGES, |site, file| site.join(file.wheel_folder)));
+            .or_else(|| self.find(HOST_PACKAGES.get()?, in_wheel))
+            .or_else(|| self.find(&SITE_PACKAGES, in_wheel));
         match found {
             Some((path, file)) => open(path, file),
             None => (self.files.iter().find_map(|file| open(file.name.into(), file).ok()))
@@ -98,6 +100,14 @@ fn file_in(folder: &Path, name: &str) -> Option<PathBuf> {
 /// An empty entry, as `$UNSET:/opt/lib` leaves, would mean the current directory.
 fn listed_folders(list: &OsStr) -> Vec<PathBuf> {
     env::split_paths(list).filter(|folder| !folder.as_os_str().is_empty()).collect()
+}
+
+static HOST_PACKAGES: OnceLock<Vec<PathBuf>> = OnceLock::new();
+
+/// Names the package folders of the Python that this code runs in, which need not be an active
+/// environment. They come before an active one's. Only the first call counts.
+pub fn set_host_packages(folders: Vec<PathBuf>) {
+    _ = HOST_PACKAGES.set(folders.into_iter().filter(|folder| folder.is_absolute()).collect());
 }
 
 static SITE_PACKAGES: LazyLock<Vec<PathBuf>> = LazyLock::new(|| {

@@ -79,6 +79,11 @@ impl<'a> Op<'a> {
         (self.dispatcher.model, self.node)
     }
 
+    /// Optional inputs that are left out count too.
+    pub fn input_count(&self) -> usize {
+        self.inputs.len()
+    }
+
     pub fn output_count(&self) -> usize {
         self.node.outputs.len()
     }

@@ -6,15 +6,17 @@ use std::sync::{Arc, Mutex, PoisonError};
 use trtforge_logger::Logger;
 use trtforge_tensor::ShapeText;
 
+use super::interrupt::Interrupt;
 use super::terminal::{note, say};
 use crate::verify::{Comparison, Difference};
-use crate::{Notice, Observer, StageCosts};
+use crate::{Notice, Observer, ProgressBars, StageCosts};
 
 pub struct Console {
     pub logger: Arc<dyn Logger>,
     /// `None` if no cost is measured.
     pub costs: Option<StageCosts>,
-    pub bars: super::progress::Bars,
+    pub bars: ProgressBars,
+    pub interrupt: Interrupt,
     /// Set by a command that prints the totals itself.
     pub has_printed_costs: AtomicBool,
     /// The first failure to write a result, which an observer cannot return.
@@ -66,11 +68,12 @@ impl Observer for Console {
     }
 
     fn progress(&self, progress: crate::Progress) {
+        self.interrupt.follow(progress);
         self.bars.show(progress);
     }
 
     fn is_cancelled(&self) -> bool {
-        self.bars.is_interrupted()
+        self.interrupt.has_come()
     }
 
     fn compared(&self, comparison: &Comparison) {

@@ -7,12 +7,11 @@ use std::sync::Arc;
 use anyhow::{Result, bail};
 use trtforge_formats::{sample_files, tensor_files};
 use trtforge_profiler::cost::Costs;
-use trtforge_profiler::{Factories, Options, Run};
 
 use super::console::Console;
 use super::logging;
 use super::terminal::{self, note};
-use crate::{Compiler, FileClaims, Opened, OutputFile, Settings, StageCosts};
+use crate::{Compiler, FileClaims, Opened, Settings, StageCosts, Trace};
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -30,7 +29,7 @@ pub struct Args {
 
 pub struct Environment {
     pub console: Arc<Console>,
-    trace: Option<(PathBuf, Run)>,
+    trace: Option<(PathBuf, Trace)>,
     claims: RefCell<FileClaims>,
     clearance: Cell<Clearance>,
 }
@@ -55,21 +54,17 @@ impl Environment {
                 known.join(", ")
             );
         }
-        // It fails only if the program has registered it already.
-        #[cfg(gpu)]
-        let _ = Factories::global().register("tensorrt", trtforge_tensorrt::layer_profiler);
-        let start_trace =
-            |path| Run::start(Factories::global(), &Options::default()).map(|run| (path, run));
         let console = Console {
             logger,
             costs: (!args.costs.is_empty()).then(|| StageCosts::new(args.costs)),
-            bars: super::progress::Bars::new()?,
+            bars: Default::default(),
+            interrupt: super::interrupt::Interrupt::new()?,
             has_printed_costs: false.into(),
             write_error: None.into(),
         };
         Ok(Self {
             console: Arc::new(console),
-            trace: args.trace.map(start_trace).transpose()?,
+            trace: args.trace.map(|path| Trace::start().map(|trace| (path, trace))).transpose()?,
             claims: RefCell::default(),
             clearance: Cell::new(Clearance::Pending),
         })
@@ -138,24 +133,13 @@ impl Environment {
     /// Prints the costs, and writes the trace.
     pub fn finish(mut self) -> Result<()> {
         self.console.finish()?;
-        let Some((path, run)) = self.trace.take() else { return Ok(()) };
-        let report = run.finish();
+        let Some((path, trace)) = self.trace.take() else { return Ok(()) };
         if self.clearance.get() == Clearance::Denied
             || (self.clearance.get() == Clearance::Pending && path.is_file())
         {
             return Ok(());
         }
-        let mut timeline = report.timeline;
-        let declined = report
-            .declined
-            .iter()
-            .map(|(name, reason)| format!("the profiler `{name}` declined: {reason}"));
-        let failed = report
-            .failures
-            .iter()
-            .map(|(name, error)| format!("the profiler `{name}` gave nothing: {error}"));
-        timeline.notes.extend(declined.chain(failed));
-        timeline.notes.iter().for_each(|text| note(format_args!("note: {text}")));
-        Ok(OutputFile::write(&path, &[timeline.to_trace().to_string()])?)
+        trace.finish(&path)?.iter().for_each(|text| note(format_args!("note: {text}")));
+        Ok(())
     }
 }

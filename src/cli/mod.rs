@@ -4,21 +4,23 @@ mod commands;
 mod console;
 mod environment;
 mod hints;
+mod interrupt;
 mod logging;
 mod options;
 mod print;
-mod progress;
 mod terminal;
 
+use std::ffi::OsString;
 use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::Error;
-use commands::{bench, build, check, doctor, exec, export, inspect, ops, run, verify};
+use commands::{bench, build, check, doctor, exec, export, inspect, ops, run, triton, verify};
 use environment::Environment;
 use hints::Dialect;
+pub(crate) use terminal::printable;
 
 /// Compiles ONNX and TensorFlow models into NVIDIA TensorRT engines
 #[derive(Parser)]
@@ -51,6 +53,8 @@ enum Command {
     Bench(bench::Args),
     /// Build and time an engine, with the options of trtexec
     Exec(Box<exec::Args>),
+    /// Add a model to a repository for Triton Inference Server
+    Triton(triton::Args),
     /// List the operators that have a converter
     Ops(ops::Args),
     /// Show which libraries and GPUs were found, and how to get the missing ones
@@ -72,14 +76,20 @@ enum Status {
 
 /// Runs the command line of the current process, with every registered converter and logger.
 pub fn main() -> ExitCode {
+    run(std::env::args_os().collect()).into()
+}
+
+/// [`main`] for a host such as Python. The first word is the program's name. Returns the exit status.
+/// It takes over Ctrl-C, and ends the process itself after `--help` or a wrong option.
+pub fn run(words: Vec<OsString>) -> u8 {
     crate::allocator::return_large_blocks_at_once();
-    let Some(words) = exec::screen(std::env::args_os().collect(), &Cli::command()) else {
-        return ExitCode::from(Status::WrongUsage as u8);
+    let Some(words) = exec::screen(words, &Cli::command()) else {
+        return Status::WrongUsage as u8;
     };
     let cli = Cli::parse_from(words);
     let dialect =
         if matches!(cli.command, Command::Exec(_)) { Dialect::Trtexec } else { Dialect::Trtforge };
-    ExitCode::from(dispatch(cli).unwrap_or_else(|error| report(&error, dialect)) as u8)
+    dispatch(cli).unwrap_or_else(|error| report(&error, dialect)) as u8
 }
 
 /// Prints an error, with the options that answer it.
@@ -126,6 +136,7 @@ fn dispatch(mut cli: Cli) -> Result<Status> {
         Command::Verify(args) => verify::run(args, &environment),
         Command::Bench(args) => bench::run(args, &environment),
         Command::Exec(args) => exec::run(args, &environment),
+        Command::Triton(args) => triton::run(args, &environment),
         Command::Completions { shell } => completions(*shell),
         Command::Ops(args) => ops::run(args),
         Command::Doctor => doctor::run(&environment),

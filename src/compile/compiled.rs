@@ -7,7 +7,6 @@ use trtforge_formats::check_unchanged;
 use trtforge_graph::Model;
 use trtforge_lower::Lowering;
 use trtforge_passes::precision::{Policy, Report};
-
 use trtforge_passes::quantization::Plan;
 
 use super::{Compiler, Segment};
@@ -39,6 +38,9 @@ pub(crate) struct Retry {
     /// The nodes that the builder fails on, each with TensorRT's words.
     pub rejected: Vec<(String, String)>,
 }
+
+/// The policy for 16 bits, with the samples' ranges, and the quantization if there is one.
+type Calibrated = (Option<Arc<Policy>>, Option<Arc<Calibration>>);
 
 /// One conversion of a model.
 #[derive(Clone, Copy)]
@@ -104,12 +106,11 @@ impl Conversion<'_> {
         Ok(report)
     }
 
-    /// The policy for 16 bits, with the samples' ranges, and the quantization if there is one.
     fn calibrated(
         &self,
         converted: (&Profiles, &Partition),
         fallback: Option<&Fallback>,
-    ) -> Result<(Option<Arc<Policy>>, Option<Arc<Calibration>>)> {
+    ) -> Result<Calibrated> {
         if let Some(whole) = self.whole {
             return Ok((whole.policy.clone(), whole.compiler.calibration.clone()));
         }
@@ -184,6 +185,11 @@ impl Compiled {
     /// The model's inputs, with the shapes that they may have.
     pub fn profiles(&self) -> &Profiles {
         &self.profiles
+    }
+
+    /// The model's outputs, in order.
+    pub fn output_names(&self) -> Vec<&str> {
+        self.model.names(&self.model.graph.outputs)
     }
 
     /// The networks that become engines, in the order in which they run.

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use trtforge_eval::{EvalError, Failure};
 use trtforge_formats::Direction;
 use trtforge_graph::Model;
 use trtforge_layers::Network;
@@ -9,7 +10,7 @@ use trtforge_lower::{Builder, Lowering, fails_beside_regions};
 use trtforge_registry::{Registry, Start, convert};
 use trtforge_tensor::{DType, Tensor};
 
-use crate::{Error, Input, PortRefusal, Profiles, Refused, Result};
+use crate::{Error, Input, Observer, PortRefusal, Profiles, Refused, Result};
 
 /// One of a model's outputs. The engine's may have a wider type.
 #[derive(Clone, Debug)]
@@ -123,7 +124,21 @@ impl Segment {
 
     /// Evaluates the network on the CPU. Inputs and outputs have the model's order and types.
     pub fn run_on_cpu(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        self.run_for(inputs, &())
+    }
+
+    /// [`Segment::run_on_cpu`], which the observer can cancel.
+    pub(crate) fn run_for(
+        &self,
+        inputs: &[Tensor],
+        observer: &dyn Observer,
+    ) -> Result<Vec<Tensor>> {
         let _span = tracing::debug_span!("evaluate").entered();
-        Ok(self.model_outputs(&trtforge_eval::run(&self.network, &self.engine_inputs(inputs)?)?))
+        match trtforge_eval::run_until(&self.network, &self.engine_inputs(inputs)?, &|| {
+            observer.is_cancelled()
+        }) {
+            Err(Failure { error: EvalError::Stopped, .. }) => Err(Error::Cancelled),
+            outputs => Ok(self.model_outputs(&outputs?)),
+        }
     }
 }

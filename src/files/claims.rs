@@ -48,7 +48,8 @@ pub struct FileClaims {
 }
 
 impl FileClaims {
-    pub(crate) fn reading(sources: &[SourceFile]) -> Self {
+    /// With these files as its inputs.
+    pub fn reading(sources: &[SourceFile]) -> Self {
         let inodes = sources.iter().filter_map(SourceFile::inode);
         Self {
             read: inodes.map(|(device, inode)| Identity::Inode(device, inode)).collect(),

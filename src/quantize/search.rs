@@ -87,7 +87,7 @@ impl Search<'_> {
                 let ((harm, bits), (next_harm, next_bits)) = (state(level), state(level + 1));
                 let removed = if level == 0 { harms[at] } else { harm } - next_harm;
                 gain = gain.min(removed / share / (next_bits - bits) as f64);
-                steps.push((gain, Step { group: at, share: share }));
+                steps.push((gain, Step { group: at, share }));
             }
         }
         steps.sort_by(|a, b| b.0.total_cmp(&a.0));

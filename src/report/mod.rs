@@ -4,6 +4,7 @@ mod build;
 mod check;
 mod engine;
 mod export;
+mod operators;
 mod page;
 mod partition;
 mod precision;
@@ -17,6 +18,7 @@ pub use engine::{
     KernelKind, KernelTensor,
 };
 pub use export::ExportReport;
+pub use operators::{ConverterReport, OperatorReport};
 pub use partition::{OutsideGroup, PartitionReport, SegmentReport};
 pub use precision::{Assumption, Float32Group, MatmulFlops, PrecisionReport};
 pub use quantization::{QuantizationReport, WideGroup};

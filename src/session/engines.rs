@@ -1,9 +1,12 @@
 //! A session's engines on a GPU, each with one execution context.
 
+use trtforge_cuda::ForeignStream;
 use trtforge_graph::{Model, Node};
 use trtforge_profiler::cost;
 use trtforge_tensor::Tensor;
-use trtforge_tensorrt::{ContextOptions, Engine, EnginePort, Runner, Step, StepTimes};
+use trtforge_tensorrt::{
+    ContextOptions, DeviceTensor, Engine, EnginePort, Operand, Runner, Step, StepTimes,
+};
 
 use super::runtime_cache::RuntimeCache;
 use super::{SessionSettings, StepSettings};
@@ -163,6 +166,31 @@ impl Engines {
             .output_order
             .iter()
             .map(|&position| outputs[position].clone())
+            .collect())
+    }
+
+    /// For a model that is one engine.
+    #[expect(unsafe_code)]
+    pub unsafe fn run_on_device(
+        &mut self,
+        inputs: Vec<Operand>,
+        stream: ForeignStream,
+    ) -> Result<Vec<DeviceTensor>> {
+        let engine = &self.each[0];
+        let ports = engine.input_order.iter().zip(engine.cell.borrow_owner().inputs());
+        let ordered = ports.map(|(&position, port)| match &inputs[position] {
+            Operand::Host(tensor) => Operand::Host(tensor.cast(port.dtype)),
+            on_device => on_device.clone(),
+        });
+        let ordered: Vec<_> = ordered.collect();
+        // SAFETY: the caller vouches for the operands.
+        let results =
+            self.with_runner(0, |runner| Ok(unsafe { runner.run_on_device(&ordered, stream) }?))?;
+        let mut results: Vec<_> = results.into_iter().map(Some).collect();
+        Ok(self.each[0]
+            .output_order
+            .iter()
+            .filter_map(|&position| results[position].take())
             .collect())
     }
 

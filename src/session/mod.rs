@@ -27,6 +27,13 @@ use crate::files::read_assigned;
 use crate::partition::Partition;
 use crate::shapes::Unbounded;
 use crate::{Artifact, Compiled, Error, Notice, Observer, Profiles, Result, ShapeOptions, Stage};
+#[cfg(gpu)]
+use {
+    crate::Input,
+    crate::error::bad_inputs,
+    trtforge_cuda::ForeignStream,
+    trtforge_tensorrt::{DeviceTensor, Operand},
+};
 
 /// Where the segments run. The other nodes run on ONNX Runtime, on the CPU.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -208,9 +215,8 @@ impl Session {
         let (inputs, observer) = (self.profiles.fit(inputs)?, &*self.observer);
         let outputs =
             self.executor.run(&inputs, observer, |number, inputs| match &mut self.segments {
-                Segments::Evaluated(partition) => {
-                    observer.measure(Stage::Run, || partition.segments[number].run_on_cpu(inputs))
-                }
+                Segments::Evaluated(partition) => observer
+                    .measure(Stage::Run, || partition.segments[number].run_for(inputs, observer)),
                 #[cfg(gpu)]
                 Segments::Loaded(engines) => engines.run(number, inputs, observer),
             });
@@ -219,6 +225,36 @@ impl Session {
             tensor.cast(dtype.unwrap_or(tensor.dtype()))
         };
         Ok(outputs?.into_iter().zip(&self.outputs).map(cast).collect())
+    }
+
+    /// [`Session::run`] for tensors that stay on the GPU, in the order of the caller's stream. The model
+    /// must be one engine. Tensors on the GPU have the engine's types.
+    ///
+    /// # Safety
+    /// As for [`Runner::run_on_device`](crate::tensorrt::Runner::run_on_device).
+    #[cfg(gpu)]
+    #[expect(unsafe_code)]
+    pub unsafe fn run_on_device(
+        &mut self,
+        inputs: Vec<Operand>,
+        stream: ForeignStream,
+    ) -> Result<Vec<DeviceTensor>> {
+        let (is_one_engine, span) = (self.is_one_engine(), &self.profiles.span);
+        let (Segments::Loaded(engines), true) = (&mut self.segments, is_one_engine) else {
+            bad_inputs!(
+                "this model runs wholly or partly on the CPU, so its inputs must be there too"
+            );
+        };
+        if inputs.len() != span.inputs.len() {
+            bad_inputs!("the model has {} inputs, not {}", span.inputs.len(), inputs.len());
+        }
+        let fit = |(operand, input): (Operand, &Input)| match operand {
+            Operand::Host(tensor) => input.fit(&tensor).map(Operand::Host),
+            Operand::Device { ref shape, .. } => input.check_shape(shape).map(|()| operand),
+        };
+        let inputs = inputs.into_iter().zip(&span.inputs).map(fit).collect::<Result<_>>()?;
+        // SAFETY: the caller vouches for the operands.
+        unsafe { engines.run_on_device(inputs, stream) }
     }
 
     /// What TensorRT's inspector says of each engine's layers: its JSON, or a line for each layer.

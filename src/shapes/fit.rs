@@ -20,7 +20,7 @@ impl Input {
     /// NumPy's default types are float64 and int64, whatever a model takes. Floats are rounded, and
     /// integers and booleans must keep their values. One kind is never taken for the other: an
     /// image of integers has as a rule not been scaled.
-    fn fit(&self, tensor: &Tensor) -> Result<Tensor> {
+    pub(crate) fn fit(&self, tensor: &Tensor) -> Result<Tensor> {
         let (name, from, to) = (&self.name, tensor.dtype(), self.dtype);
         if from == to {
             return Ok(tensor.clone());

@@ -109,7 +109,7 @@ impl Input {
         Ok(builder.with_elements(&input, self.named_values().map(symbol).collect()))
     }
 
-    fn check_shape(&self, sizes: &[usize]) -> Result<()> {
+    pub(crate) fn check_shape(&self, sizes: &[usize]) -> Result<()> {
         let (name, shape, rank) = (&self.name, ShapeText(sizes), self.dims.len());
         if sizes.len() != rank {
             bad_inputs!("input `{name}` has the shape {shape}, and the model takes {rank} axes");

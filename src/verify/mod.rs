@@ -191,7 +191,7 @@ impl Compiled {
         Ok(Verdict {
             reference: if is_stored { Reference::Stored } else { Reference::OnnxRuntime },
             comparisons,
-            mismatch: (!agrees).then(|| self.explain(case, &mut judge)),
+            mismatch: (!agrees).then(|| self.explain(case, is_stored, &mut judge)),
         })
     }
 
@@ -211,7 +211,7 @@ impl Compiled {
     }
 
     /// The mismatch is the result, even if the search for its cause fails.
-    fn explain(&self, mut case: Case, judge: &mut Judge) -> Mismatch {
+    fn explain(&self, mut case: Case, is_stored: bool, judge: &mut Judge) -> Mismatch {
         let expands = case.model.header.format.expands_to_onnx();
         let search = || -> Result<_> {
             if expands {
@@ -220,6 +220,7 @@ impl Compiled {
             let (finding, part) = match judge.first_divergence(&case)? {
                 Some((divergence, part)) => (Finding::Diverges(divergence), part),
                 None if expands => return Ok((Finding::AgreesInOnnxOperators, None)),
+                None if is_stored => return Ok((Finding::AgreesWithOnnxRuntime, None)),
                 None => (Finding::AgreesUnfused, None),
             };
             Ok((finding, part.or_else(|| Some(case).filter(|whole| judge.fails(whole)))))

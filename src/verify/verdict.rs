@@ -62,7 +62,13 @@ pub enum Finding {
         "Every node agrees once its result is an output, so the cause is how nodes are fused or read."
     )]
     AgreesUnfused,
-    /// The stored outputs differ, and ONNX Runtime's do not.
+    /// The stored outputs of an ONNX model differ, and ONNX Runtime's do not.
+    #[error(
+        "Every node agrees with ONNX Runtime. So the expected outputs are probably not of these inputs \
+         and weights, or the model's export to ONNX is at fault."
+    )]
+    AgreesWithOnnxRuntime,
+    /// The same for a TensorFlow model.
     #[error(
         "Written in ONNX's operators, every node agrees with ONNX Runtime. So the stored outputs are not \
          of these inputs, or trtforge misreads a TensorFlow operator."

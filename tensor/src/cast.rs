@@ -139,7 +139,8 @@ impl Tensor {
         Self::from_storage(dtype, shape, packed)
     }
 
-    fn codes(&self) -> impl Iterator<Item = u8> {
+    /// Each element's bits in a byte of its own, for the types of eight bits and fewer.
+    pub fn codes(&self) -> impl Iterator<Item = u8> {
         let (bits, packed) = (self.dtype().bits(), self.bytes());
         (0..self.len()).map(move |index| {
             let (byte, shift) = (index * bits / 8, index * bits % 8);

@@ -25,8 +25,8 @@ pub use builder::EngineBuilder;
 pub use definition::Definition;
 #[cfg(feature = "cuda")]
 pub use execute::{
-    Context, ContextOptions, Engine, EngineMemory, EnginePort, LayerTime, Runner, Step, StepTimes,
-    layer_profiler,
+    Context, ContextOptions, DeviceTensor, Engine, EngineMemory, EnginePort, LayerTime, Operand,
+    Runner, Step, StepTimes, layer_profiler,
 };
 pub use listing::{BuildLog, ListedStep, ListedTensor, inspected_steps};
 #[cfg(feature = "oracle")]

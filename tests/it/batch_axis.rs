@@ -33,6 +33,9 @@ fn rows_are_followed_through_reshapes_transposes_and_products() {
     let swap = || ints_attribute("perm", &[1, 0, 2]);
     for model in [
         model(&["y = Softmax x"]),
+        model(&["u = Unsqueeze x first", "r = Resize u none twice", "y = Squeeze r first"])
+            .constant("none", Tensor::vector(Vec::<f32>::new()))
+            .constant("twice", Tensor::vector(vec![1f32, 1.0, 2.0, 2.0])),
         model(&["m = ReduceMean x last", "y = Sub x m"]),
         model(&["r = Reshape x flat", "p = MatMul r w", "y = Reshape p back"]),
         model(&[
@@ -45,8 +48,43 @@ fn rows_are_followed_through_reshapes_transposes_and_products() {
         .attribute(0, swap())
         .attribute(4, swap()),
         model(&["s = Shape x", "c = ConstantOfShape s", "y = Add x c"]),
+        model(&["s = Shape x", "n = Gather s first", "k = Concat n ones", "y = Tile row k"])
+            .attribute(2, int_attribute("axis", 0))
+            .constant("ones", Tensor::vector(vec![1i64]))
+            .constant("row", Tensor::new(&[1, 2], vec![1f32, 2.0])),
     ] {
         assert_eq!(verdict(model), "batch");
+    }
+}
+
+#[test]
+fn a_gather_may_name_its_own_row_and_no_other() {
+    let gather = |range: &str, indices: &str| {
+        let nodes = [
+            "s = Shape x",
+            "n = Gather s zero",
+            &format!("r = Range {range}"),
+            "row = Unsqueeze r last",
+            "z = Shape row",
+            "column = Expand first z",
+            "own = Mul row first",
+            &format!("i = Concat {indices}"),
+            "y = GatherND x i",
+        ];
+        let scalars = [("zero", 0i64), ("one", 1), ("down", -1)];
+        let model = scalars.into_iter().fold(model(&nodes), |model, (name, value)| {
+            model.constant(name, Tensor::scalar(value))
+        });
+        verdict(model.attribute(7, int_attribute("axis", 1)))
+    };
+    assert_eq!(gather("zero n one", "row column column"), "batch");
+    for (range, indices) in [
+        ("n zero down", "row column column"),
+        ("zero n one", "column row column"),
+        ("zero n one", "row row column"),
+        ("zero n one", "own column column"),
+    ] {
+        assert!(gather(range, indices).contains("may mix"), "{range}: {indices}");
     }
 }
 

@@ -138,7 +138,8 @@ fn options_without_effect_get_a_note() {
 fn it_recommends_only_options_that_it_takes() {
     let help = Folder::new().run("exec --help").succeeds().stdout;
     let is_taken = |option: &str| {
-        help.lines().any(|line| line.split_whitespace().take(2).any(|word| word == option))
+        help.contains(&format!("[alias: {option}]"))
+            || help.lines().any(|line| line.split_whitespace().take(2).any(|word| word == option))
     };
     let mut shapeless = Onnx::new("", &["y = Neg x"]);
     shapeless.graph.input[0].r#type.as_mut().unwrap().tensor_type.as_mut().unwrap().shape = None;
@@ -146,7 +147,7 @@ fn it_recommends_only_options_that_it_takes() {
         .attribute(0, crate::support::int_attribute("to", 11));
     let mut texts = vec![
         help.clone(),
-        folder().run("exec --onnx=a --calibrate=b").stderr.replace("'--calibrate'", ""),
+        folder().run("exec --onnx=a --fallback").stderr.replace("'--fallback'", ""),
     ];
     for model in
         [shapeless, in_float64, crate::profiles::transform(), Onnx::new("2", &["y = Unknown x"])]
@@ -161,9 +162,7 @@ fn it_recommends_only_options_that_it_takes() {
     }
     for text in texts {
         let words = text.split(|c: char| !c.is_alphanumeric() && c != '-');
-        for option in words.filter(|word| {
-            word.starts_with("--") && !["--", "--best", "--buildOnly"].contains(word)
-        }) {
+        for option in words.filter(|word| word.starts_with("--") && *word != "--") {
             assert!(is_taken(option), "{option} in: {text}");
         }
     }

@@ -41,5 +41,6 @@ mod support;
 mod tensorflow;
 #[cfg(feature = "tensorrt")]
 mod tensorrt;
+mod triton;
 mod types;
 mod verify;

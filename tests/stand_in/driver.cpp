@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <cstring>
+#include <deque>
 #include <fstream>
 #include <map>
 #include <memory>
@@ -21,7 +22,7 @@ struct CUgraphExec_st : CUgraph_st {};
 struct CUstream_st : Counted {
     int gpu = current_gpu();
     // Each with the host's time at which it was queued.
-    std::vector<std::pair<double, Work>> pending;
+    std::deque<std::pair<double, Work>> pending;
     CUgraph capture = nullptr;
 };
 struct CUevent_st : Counted { unsigned flags; CUstream stream = nullptr; std::shared_ptr<double> time; };
@@ -129,13 +130,20 @@ void queue(CUstream stream, Work work) {
     else stream->pending.emplace_back(state.host_time, work);
 }
 
-void wait(CUstream stream) {
-    require(!checked(stream).capture, "the host waits for a stream that is being captured");
-    for (auto& [queued_at, work] : std::exchange(stream->pending, {})) {
+// Runs a stream's work, or only as far as the event that has this time.
+static void run_pending(CUstream stream, const double* event_time) {
+    while (!stream->pending.empty() && !(event_time && *event_time >= 0)) {
+        const auto [queued_at, work] = std::move(stream->pending.front());
+        stream->pending.pop_front();
         state.gpu_time = std::max(state.gpu_time, queued_at) + work.duration;
         work.run();
         state.host_time = std::max(state.host_time, state.gpu_time + HOST_WAIT);
     }
+}
+
+void wait(CUstream stream) {
+    require(!checked(stream).capture, "the host waits for a stream that is being captured");
+    run_pending(stream, nullptr);
 }
 
 bool is_in_use(const void* start, size_t size) {
@@ -192,6 +200,8 @@ MAY_FAIL(cuMemcpyHtoDAsync, (CUdeviceptr to, const void* from, size_t size, CUst
     queue(stream, {COPY, {(void*)to, from}, [=] { memcpy(device_bytes((void*)to, size), from, size); }}))
 MAY_FAIL(cuMemcpyDtoHAsync, (void* to, CUdeviceptr from, size_t size, CUstream stream),
     queue(stream, {COPY, {to, (void*)from}, [=] { memcpy(to, device_bytes((void*)from, size), size); }}))
+MAY_FAIL(cuMemcpyDtoDAsync, (CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream),
+    queue(stream, {COPY, {(void*)to, (void*)from}, [=] { memcpy(device_bytes((void*)to, size), device_bytes((void*)from, size), size); }}))
 
 MAY_FAIL(cuStreamCreate, (CUstream* stream, unsigned), state.streams.insert(*stream = new CUstream_st))
 CALL(cuStreamSynchronize, (CUstream stream), wait(stream))
@@ -202,6 +212,8 @@ CALL(cuEventDestroy, (CUevent event), delete event)
 CALL(cuEventRecord, (CUevent event, CUstream stream),
     event->stream = stream;
     queue(stream, {0, {}, [time = event->time = std::make_shared<double>(-1)] { *time = state.gpu_time; }}))
+CALL(cuStreamWaitEvent, (CUstream stream, CUevent event, unsigned),
+    queue(stream, {0, {}, [other = event->stream, time = event->time] { if (*time < 0) run_pending(other, time.get()); }}))
 CALL(cuEventSynchronize, (CUevent event),
     if (event->time && *event->time < 0 && event->flags & CU_EVENT_BLOCKING_SYNC) log("slept");
     if (event->time && *event->time < 0) wait(event->stream))

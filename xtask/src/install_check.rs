@@ -35,7 +35,16 @@ pub fn check() -> Result<()> {
 fn unpack_packages(folder: &Path) -> Result<Vec<String>> {
     let packed = folder.join("packed");
     run(cargo()
-        .args(["package", "--workspace", "--exclude", "xtask", "--no-verify", "--target-dir"])
+        .args([
+            "package",
+            "--workspace",
+            "--exclude",
+            "xtask",
+            "--exclude",
+            "trtforge-python",
+            "--no-verify",
+            "--target-dir",
+        ])
         .arg(&packed))?;
     let mut patches = Vec::new();
     for entry in fs::read_dir(packed.join("package"))? {

@@ -7,6 +7,7 @@ mod gpu_check;
 mod install_check;
 mod python;
 mod stand_in;
+mod wheel;
 
 use std::env;
 use std::path::{Path, PathBuf};
@@ -28,6 +29,11 @@ enum Task {
         /// Run only the tests whose names contain this
         filter: Option<String>,
     },
+    /// Run only the tests of the Python package
+    TestPython {
+        /// Run only the tests whose names contain this
+        filter: Option<String>,
+    },
     /// Run rustfmt, clippy, rustdoc, ruff and mypy
     Lint,
     /// Pack the GPU checks for a machine that has no Rust, Python or network
@@ -42,6 +48,15 @@ fn main() -> Result<()> {
     match Task::parse() {
         Task::Demo => demo::run(),
         Task::Test { filter } => test(filter),
+        Task::TestPython { filter } => {
+            let python = Environment::with("test")?;
+            let artifacts = Artifacts::of(cargo().args(["test", "--workspace"]))?;
+            wheel::test(
+                &python,
+                &stand_in::compile(&python, artifacts.file("stand_in_network")?)?,
+                filter.as_deref(),
+            )
+        }
         Task::Lint => lint(),
         Task::GpuCheck => gpu_check::pack(),
         Task::InstallCheck => install_check::check(),
@@ -106,7 +121,7 @@ fn test(filter: Option<String>) -> Result<()> {
         let material = [("TRTFORGE_TEST_CASES", &cases), ("TRTFORGE_STAND_IN", &stand_in)];
         run(python.activate(&mut command).envs(material))
     });
-    outcomes.into_iter().collect()
+    outcomes.into_iter().chain([wheel::test(&python, &stand_in, filter.as_deref())]).collect()
 }
 
 fn lint() -> Result<()> {

@@ -13,7 +13,16 @@ pub struct Environment(PathBuf);
 impl Environment {
     /// The environment, with `xtask/requirements/NAME.txt` installed.
     pub fn with(name: &str) -> Result<Self> {
-        let environment = Self(scratch().join("python"));
+        Self::at(scratch().join("python"), name)
+    }
+
+    /// The same in an environment of its own, for packages whose versions conflict with the others'.
+    pub fn apart(name: &str) -> Result<Self> {
+        Self::at(scratch().join(format!("python-{name}")), name)
+    }
+
+    fn at(folder: PathBuf, name: &str) -> Result<Self> {
+        let environment = Self(folder);
         if !environment.0.join("bin/pip").exists() {
             run(Command::new("python3").args(["-m", "venv", "--clear"]).arg(&environment.0))
                 .context(
@@ -26,7 +35,7 @@ impl Environment {
         if !fs::read(&stamp).is_ok_and(|installed| installed == wanted) {
             run(environment
                 .tool("pip")
-                .args(["install", "--quiet", "--requirement"])
+                .args(["install", "--quiet", "--no-compile", "--requirement"])
                 .arg(requirements))?;
             fs::write(stamp, wanted)?;
         }

@@ -1,6 +1,6 @@
 //! Fourier transforms. A short transform is one matmul, and a long one is split into short ones.
 
-use std::f64::consts::TAU;
+use std::f64::consts::{FRAC_PI_2, TAU};
 
 use crate::prelude::*;
 
@@ -27,12 +27,17 @@ fn complex_product(
     Ok([b.sub(product(a, c)?, product(ai, ci)?)?, b.add(product(a, ci)?, product(ai, c)?)?])
 }
 
-/// `exp(-2πi · steps / period)`. Taking the integer `steps` modulo `period` first keeps the angles
-/// accurate.
+/// `exp(-2πi · steps / period)`. Each angle is folded into ±π/2 in integers, so that it stays accurate,
+/// and the roots on the axes are exact.
 fn roots_of_unity(b: &Builder, steps: &Value, period: &Dim) -> Result<Complex> {
-    let angles =
-        b.div(b.mul(b.cast(&b.remainder(steps, period)?, DType::Float32)?, -TAU)?, period)?;
-    Ok([b.cos(&angles)?, b.sin(&angles)?])
+    let quarter_steps = b.mul(b.remainder(steps, period)?, 4)?;
+    let sine_after = |quarter_turns: i64| {
+        let phase = b.add(&quarter_steps, &(period * (quarter_turns + 1)))?;
+        let from_peak = b.abs(&b.sub(b.remainder(&phase, &(period * 4))?, &(period * 2))?)?;
+        let folded = b.cast(&b.sub(period, from_peak)?, DType::Float32)?;
+        b.sin(&b.div(b.mul(folded, FRAC_PI_2)?, period)?)
+    };
+    Ok([sine_after(1)?, sine_after(2)?])
 }
 
 fn twiddles(b: &Builder, shape: [Dim; 2], period: &Dim) -> Result<Complex> {

@@ -9,4 +9,5 @@ pub mod export;
 pub mod inspect;
 pub mod ops;
 pub mod run;
+pub mod triton;
 pub mod verify;

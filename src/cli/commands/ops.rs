@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::Result;
-use serde_json::{Value, json};
-use trtforge_graph::{OpKind, OpKinds};
+use trtforge_graph::OpKind;
 use trtforge_registry::{Converter, DEFAULT_PRIORITY};
 
 use crate::cli::Status;
 use crate::cli::terminal::{say, say_json, say_lines};
+use crate::report::OperatorReport;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -21,22 +21,6 @@ pub struct Args {
     markdown: bool,
 }
 
-/// An operator's families, from the broadest down, without the root.
-fn families(kind: OpKind) -> Vec<String> {
-    let lineage = OpKinds::global().lineage(kind);
-    lineage
-        .iter()
-        .rev()
-        .filter(|&&family| family != OpKind::ROOT && family != kind)
-        .map(OpKind::to_string)
-        .collect()
-}
-
-fn converter_json(converter: &Converter) -> Value {
-    let last = Some(converter.opsets.last).filter(|&last| last != u32::MAX);
-    json!({ "name": converter.name, "priority": converter.priority, "first_opset": converter.opsets.first, "last_opset": last })
-}
-
 fn converter_text(converter: &Converter) -> String {
     match converter.priority {
         DEFAULT_PRIORITY => format!("{} {}", converter.name, converter.opsets),
@@ -44,17 +28,15 @@ fn converter_text(converter: &Converter) -> String {
     }
 }
 
-fn say_markdown(list: &[(OpKind, Vec<Arc<Converter>>)]) -> Result<()> {
+fn say_markdown(list: &[(OpKind, Vec<Arc<Converter>>)], rows: &[OperatorReport]) -> Result<()> {
     let mut by_family: BTreeMap<String, Vec<String>> = BTreeMap::new();
-    for (kind, converters) in list {
+    for ((kind, converters), row) in list.iter().zip(rows) {
         let opsets: Vec<_> =
             converters.iter().map(|converter| converter.opsets.to_string()).collect();
-        by_family.entry(families(*kind).join(" > ")).or_default().push(
-            match kind.is_tensorflow() {
-                true => format!("`{kind}`"),
-                false => format!("`{kind}` {}", opsets.join(" and ")),
-            },
-        );
+        by_family.entry(row.families.join(" > ")).or_default().push(match kind.is_tensorflow() {
+            true => format!("`{kind}`"),
+            false => format!("`{kind}` {}", opsets.join(" and ")),
+        });
     }
     say_lines(format_args!(
         "# Operators\n\n\
@@ -70,27 +52,22 @@ fn say_markdown(list: &[(OpKind, Vec<Arc<Converter>>)]) -> Result<()> {
 }
 
 pub fn run(args: &Args) -> Result<Status> {
-    let list = crate::converters()?.list();
+    let (list, rows) = (crate::converters()?.list(), OperatorReport::list(crate::converters()?));
     if args.json {
-        let rows = list.iter().map(|(kind, converters)| {
-            let converters: Value =
-                converters.iter().map(|converter| converter_json(converter)).collect();
-            json!({ "op": kind.to_string(), "families": families(*kind), "converters": converters })
-        });
-        return say_json(&rows.collect::<Value>()).map(|()| Status::Done);
+        return say_json(&rows).map(|()| Status::Done);
     }
     if args.markdown {
-        return say_markdown(&list).map(|()| Status::Done);
+        return say_markdown(&list, &rows).map(|()| Status::Done);
     }
     let width = list.iter().map(|(kind, _)| kind.key().len()).max().unwrap_or(0);
     say(format_args!("{:width$}  {:24}  CONVERTERS AND OPSETS", "OPERATOR", "FAMILY"))?;
-    for (kind, converters) in &list {
+    for ((kind, converters), row) in list.iter().zip(&rows) {
         let converters: Vec<String> =
             converters.iter().map(|converter| converter_text(converter)).collect();
         say(format_args!(
             "{:width$}  {:24}  {}",
             kind.key(),
-            families(*kind).join(" > "),
+            row.families.join(" > "),
             converters.join(", ")
         ))?;
     }

@@ -8,9 +8,11 @@ mod context;
 mod engine;
 mod graph;
 mod layer_times;
+mod on_device;
 mod runner;
 
 pub use context::{Context, ContextOptions};
 pub use engine::{Engine, EngineMemory, EnginePort};
 pub use layer_times::{LayerTime, layer_profiler};
+pub use on_device::{DeviceTensor, Operand};
 pub use runner::{Runner, Step, StepTimes};

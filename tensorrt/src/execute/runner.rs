@@ -1,5 +1,6 @@
 //! A context with buffers, and the copies to and from them.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use trtforge_cuda::cudarc::driver::result::{memcpy_dtoh_async, memcpy_htod_async};
@@ -7,14 +8,15 @@ use trtforge_cuda::{DeviceBuffer, PinnedBuffer, TimingEvent};
 use trtforge_tensor::Tensor;
 
 use super::Context;
+use super::on_device::Spares;
 use crate::{Error, Result};
 
-struct Slot {
-    host: PinnedBuffer,
+pub(super) struct Slot {
+    pub host: PinnedBuffer,
     /// `None` for a port that TensorRT keeps on the host, and for a data-dependent output.
-    device: Option<DeviceBuffer>,
+    pub device: Option<DeviceBuffer>,
     /// How many bytes the current shape uses.
-    used: usize,
+    pub used: usize,
 }
 
 /// How much of an inference has been queued on the stream.
@@ -39,21 +41,39 @@ pub struct StepTimes {
 
 /// A context with pinned and device buffers of its own, which grow only when a shape needs it.
 ///
-/// Every method waits for the GPU before it returns, which is what makes the buffers safe to use.
+/// Every method but [`Runner::run_on_device`] waits for the GPU before it returns, which is what makes
+/// the buffers safe to use. After that one, the next to touch them waits.
 pub struct Runner<'e> {
     /// First, so that it is dropped, and waits for its stream, before the buffers are freed.
-    context: Context<'e>,
-    slots: Vec<Slot>,
-    bindings: Vec<(u64, usize)>,
+    pub(super) context: Context<'e>,
+    pub(super) slots: Vec<Slot>,
+    pub(super) bindings: Vec<(u64, usize)>,
+    /// Whether queued work may still use the buffers.
+    pub(super) is_busy: bool,
+    pub(super) spares: Arc<Spares>,
 }
 
 impl<'e> Runner<'e> {
     pub fn new(context: Context<'e>) -> Self {
-        Self { context, slots: Vec::new(), bindings: Vec::new() }
+        Self {
+            context,
+            slots: Vec::new(),
+            bindings: Vec::new(),
+            is_busy: false,
+            spares: Arc::default(),
+        }
     }
 
     pub fn context(&self) -> &Context<'e> {
         &self.context
+    }
+
+    pub(super) fn wait_if_busy(&mut self) -> Result<()> {
+        if std::mem::take(&mut self.is_busy) {
+            self.context.engine().gpu.bind_to_thread()?;
+            self.context.stream().synchronize()?;
+        }
+        Ok(())
     }
 
     /// Gives each input its shape, and makes room for it and for the outputs.
@@ -61,6 +81,7 @@ impl<'e> Runner<'e> {
         &mut self,
         shapes: impl ExactSizeIterator<Item = &'s [usize]> + Clone,
     ) -> Result<()> {
+        self.wait_if_busy()?;
         self.bindings.clear();
         self.context.set_shapes(shapes)?;
         let engine = self.context.engine();
@@ -105,6 +126,7 @@ impl<'e> Runner<'e> {
 
     /// Sets the shapes, and copies the tensors to pinned memory.
     pub fn load(&mut self, inputs: &[Tensor]) -> Result<()> {
+        self.wait_if_busy()?;
         let mut pairs = self.context.engine().inputs().iter().zip(inputs);
         if let Some((port, tensor)) = pairs.find(|(port, tensor)| port.dtype != tensor.dtype()) {
             return Err(Error::Port {
@@ -189,7 +211,11 @@ impl<'e> Runner<'e> {
     }
 
     /// The caller waits for the stream, even after an error.
-    fn queue(&mut self, with_transfers: bool, mut on_queued: impl FnMut(Step)) -> Result<()> {
+    pub(super) fn queue(
+        &mut self,
+        with_transfers: bool,
+        mut on_queued: impl FnMut(Step),
+    ) -> Result<()> {
         let (engine, stream) = (self.context.engine(), self.context.stream().cu_stream());
         if self.bindings.len() != engine.ports().len() {
             return Err(Error::Run("its inputs have no shapes yet".into()));

@@ -133,7 +133,7 @@ fn values_that_float16_holds_scaled_are_quantized_rightly() {
     for (before, weight) in [(1e-6, 1.0), (1e4, 1.0), (1.0, 1e-6), (1.0, 1e5)] {
         let nodes = ["t = Tanh x", "s = Mul t f", "p = MatMul s w", "y = Add p bias"];
         let model = Onnx::new("n 64", &nodes)
-            .constant("f", Tensor::scalar(before as f32))
+            .constant("f", Tensor::scalar(before))
             .constant("w", random(&[WIDTH, WIDTH], 1, |_, x| x * weight));
         let model = model.constant("bias", random(&[WIDTH], 2, |_, x| x * weight * before));
         let task = Task::new(model, |seed| random(&[16, WIDTH], seed, |_, x| x + 0.7));

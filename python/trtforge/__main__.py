@@ -1,0 +1,3 @@
+from trtforge import main
+
+main()

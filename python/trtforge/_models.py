@@ -1,0 +1,130 @@
+"""A converted model, and the engine that it builds."""
+
+import json
+import logging
+from typing import Any
+
+from trtforge import _native, _tensors
+from trtforge._options import FilePath, Report, device_setting, gpu_number, to_json
+from trtforge._sessions import Runnable
+from trtforge._sources import Source
+from trtforge._tensors import Tensors
+from trtforge.errors import MismatchError, OptionError
+
+logger = logging.getLogger("trtforge")
+
+
+class Engine(Runnable):
+    """A TensorRT engine or, with fallback, an ONNX model that holds engines. It runs on a GPU."""
+
+    def __init__(self, native: _native.Artifact, source: Source | None = None) -> None:
+        super().__init__(native.session, "gpu")
+        self._native, self._source = native, source
+        self.report: Report = json.loads(native.report())
+        """How it was built: times, size and TensorRT's version."""
+
+    def save(self, path: FilePath) -> Report:
+        """Writes a file that appears whole or not at all. Returns the report, with its size."""
+        return dict(json.loads(self._native.save(path)))
+
+    def inspect(self, device: object = "gpu") -> Report:
+        """Loads it onto a GPU, and returns its inputs, outputs, memory and kernels."""
+        if (gpu := gpu_number(device)) is None:
+            raise OptionError("an engine is inspected on a GPU; CompiledModel.inspect needs none")
+        return dict(json.loads(self._native.inspect(gpu)))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Takes and returns what the module does, if it was built from one. See `CompiledModel`."""
+        return _call(self, self._source, args, kwargs)
+
+
+class CompiledModel(Runnable):
+    """A converted model. It runs on the CPU, is verified there, and builds an engine."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._native = source.native.compile(source.settings, source.examples)
+        super().__init__(self._native.session, "cpu")
+        description = json.loads(self._native.describe())
+        self.inputs: list[Report] = description["inputs"]
+        """Each input's name, type, and `min`, `opt` and `max` shapes."""
+        self.output_names = self._native.output_names()
+        self.precision: Report = description["precision"]
+        """What is in 16 bits or quantized, and what was assumed for that."""
+        self.split: Report | None = description["split"]
+        """What runs where, with fallback."""
+        log_precision(self.precision)
+
+    def build(self) -> Engine:
+        """Builds the engine in a child process, or takes it from the cache. That needs no GPU."""
+        return Engine(self._native.build(), self._source)
+
+    def inspect(self, *, html: FilePath | None = None) -> Report:
+        """Builds, and returns the engine's memory and kernels, and what costs speed."""
+        return dict(json.loads(self._native.inspect(self._source.native, html)))
+
+    def verify(
+        self,
+        inputs: Tensors = None,
+        expected: Tensors = None,
+        *,
+        device: object = "cpu",
+        tolerance: float | None = None,
+        seed: int = 0,
+        repro: FilePath | None = None,
+    ) -> Report:
+        """Compares the results with a reference's, and raises `MismatchError` if they differ.
+
+        The reference is `expected`, or else the PyTorch module, or else ONNX Runtime. Without
+        `inputs`, they are tried at both ends of the ranges. `repro` is a new folder for the
+        smallest model that shows a mismatch. Returns the verdict.
+        """
+        if inputs is None and expected is not None:
+            raise OptionError("expected outputs need the inputs that they are for")
+        cases = [(inputs, expected)]
+        if module := self._source.module:
+            each = module.trials(self.inputs) if inputs is None else [module.tensors_of(inputs)]
+            cases = [(x, module.reference(x) if expected is None else expected) for x in each]
+        settings = to_json({"session": {"device": device_setting(device)}, "tolerance": tolerance})
+        comparisons = []
+        for given, outputs in cases:
+            if outputs is not None:
+                outputs = [
+                    *map(_tensors.pack, _tensors.in_order(outputs, self.output_names, "output"))
+                ]
+            data = (None if given is None else self._source.pack(given), outputs, seed)
+            text, words = self._native.verify(settings, data, repro)
+            verdict = json.loads(text)
+            comparisons += verdict["comparisons"]
+            if verdict["mismatch"]:
+                raise MismatchError(words, {**verdict, "comparisons": comparisons})
+        return {**verdict, "comparisons": comparisons}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Takes and returns what the PyTorch module does.
+
+        Any other model takes its inputs in order or by name, and returns one output or a tuple.
+        The device is chosen as by `run`.
+        """
+        return _call(self, self._source, args, kwargs)
+
+
+def _call(model: Runnable, source: Source | None, args: tuple[Any, ...], kwargs: Report) -> Any:
+    if source and source.module:
+        tensors = source.module.flatten(args, kwargs)
+        return source.module.result([*model.run(tensors).values()], tensors)
+    if args and kwargs:
+        raise OptionError("give the inputs either in order or by name")
+    outputs = tuple(model.run(args or kwargs).values())
+    return outputs[0] if len(outputs) == 1 else outputs
+
+
+def log_precision(precision: Report) -> None:
+    """What results rest on. An error that nothing has measured is a warning."""
+    for item in precision["assumptions"]:
+        logger.info("Assumed: %s: %s", item["assumption"], ", ".join(item["names"][:5]))
+    match precision.get("quantization"):
+        case {"error": None}:
+            logger.warning("Quantized without samples, so the error is unknown; see calibrate=")
+        case {"error": error, "max_error": allowed}:
+            logger.info("Quantized with an error of %.4f, where %s is allowed", error, allowed)

@@ -1,0 +1,93 @@
+"""Running a model or an engine."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from trtforge import _native, _tensors
+from trtforge._options import FilePath, device_setting, gpu_number, to_json
+from trtforge._tensors import DeviceTensor, Tensors
+from trtforge.errors import InputError
+
+
+class Session:
+    """A model that is ready to run on one device. Calls from several threads take turns."""
+
+    def __init__(self, native: _native.Session, gpu: int | None) -> None:
+        self._native, self._gpu = native, gpu
+        self.input_names = native.input_names
+        self.output_names = native.output_names
+
+    def run(self, inputs: Tensors, *, stream: Any = None) -> dict[str, Any]:
+        """Returns the outputs by name, in the model's order.
+
+        `inputs` is a mapping by name, a tuple in the model's order, or one tensor. With none of
+        them on a GPU, the outputs are NumPy arrays. Otherwise they stay on the GPU, as PyTorch
+        tensors if an input is one, and else as `DeviceTensor`s. The work then follows what is
+        queued on `stream`, which is by default PyTorch's or CuPy's current one.
+        """
+        tensors = _tensors.in_order(inputs, self.input_names)
+        if isinstance(inputs, Mapping) and (extra := [*inputs.keys() - {*self.input_names}]):
+            raise InputError(f"the model has no input `{extra[0]}`")
+        on_gpu = [tensor for tensor in tensors if _tensors.gpu_of(tensor) is not None]
+        if on_gpu and self._gpu is not None:
+            outputs = self._run_on_gpu(tensors, self._gpu, stream)
+        else:
+            outputs = [*map(_tensors.unpack, self._native.run([*map(_tensors.pack, tensors)]))]
+        return dict(zip(self.output_names, outputs, strict=True))
+
+    def _run_on_gpu(self, tensors: list[Any], gpu: int, stream: Any) -> list[Any]:
+        handle = _tensors.stream_handle(stream, tensors, gpu)
+        operands = [
+            _tensors.pack(x) if _tensors.gpu_of(x) is None else _tensors.capsule(x, handle)
+            for x in tensors
+        ]
+        results = self._native.run_on_device(operands, gpu, handle)
+        if not any(map(_tensors.is_torch_tensor, tensors)):
+            return [*map(DeviceTensor, results)]
+        import torch
+
+        return [torch.from_dlpack(DeviceTensor(result)) for result in results]
+
+    def save_runtime_cache(self) -> None:
+        """Writes the kernels that TensorRT-RTX has compiled so far to the session's cache file."""
+        self._native.save_runtime_cache()
+
+
+class Runnable:
+    """What `CompiledModel` and `Engine` share."""
+
+    def __init__(self, open_session: Callable[[str], _native.Session], device: str) -> None:
+        self._open_session, self._default_device = open_session, device
+        self._sessions: dict[int | None, Session] = {}
+
+    def session(
+        self,
+        device: object = None,
+        *,
+        cuda_graph: bool = False,
+        runtime_cache: FilePath | None = None,
+    ) -> Session:
+        """Makes a session of its own on `cpu`, `gpu` or `gpu:N`.
+
+        With `cuda_graph`, repeated runs are launched as one graph. `runtime_cache` is a file for
+        the kernels that TensorRT-RTX compiles on the GPU.
+        """
+        device = device or self._default_device
+        settings = {"cuda_graph": cuda_graph, "runtime_cache": runtime_cache}
+        native = self._open_session(to_json({"device": device_setting(device), **settings}))
+        return Session(native, gpu_number(device))
+
+    def run(self, inputs: Tensors, *, device: object = None, stream: Any = None) -> dict[str, Any]:
+        """`Session.run`, on a session that is kept for the next call.
+
+        By default the device is the GPU that an input is on. Failing that, a `CompiledModel` is
+        evaluated on the CPU, and an `Engine` runs on the first GPU.
+        """
+        if device is None:
+            given = inputs.values() if isinstance(inputs, Mapping) else inputs
+            given = given if isinstance(inputs, Mapping | tuple | list) else [inputs]
+            gpus = (f"gpu:{gpu}" for gpu in map(_tensors.gpu_of, given) if gpu is not None)
+            device = next(gpus, self._default_device)
+        if (number := gpu_number(device)) not in self._sessions:
+            self._sessions[number] = self.session(device)
+        return self._sessions[number].run(inputs, stream=stream)

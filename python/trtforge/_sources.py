@@ -1,0 +1,91 @@
+"""A model from whatever holds it, with its settings and its samples."""
+
+import os
+import shutil
+import sys
+import tempfile
+import weakref
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from trtforge import _native, _options, _tensors
+from trtforge._options import FilePath, Options
+from trtforge.errors import InputError, OptionError
+
+if TYPE_CHECKING:
+    from trtforge._torch import ExportedModule
+
+
+class Source:
+    """Owns the temporary files of an exported module and of samples, for the driver to read."""
+
+    def __init__(self, model: Any, example_inputs: Any, options: Options) -> None:
+        self._folder: Path | None = None
+        self.module: ExportedModule | None = None
+        self.name = Path(model).stem if isinstance(model, str | os.PathLike) else "model"
+        # A wrong option is reported before a long export.
+        _options.settings(options)
+        if "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module):
+            from trtforge import _torch
+
+            self.module = _torch.ExportedModule(model, example_inputs, options, self.folder)
+            model, options = self.module.path, self.module.options
+            example_inputs = self.module.examples
+        elif "dynamic_axes" in options:
+            raise OptionError("dynamic_axes is for PyTorch modules; a model file names its own")
+        self.contents = _contents(model)
+        self.native = _native.Model(self.contents, _options.settings(options))
+        shaped = [name for p in _options.profiles(options) for name in (*p["shapes"], *p["values"])]
+        named = list(example_inputs) if isinstance(example_inputs, Mapping) else []
+        self.input_names = self.native.take_inputs([*shaped, *named])
+        self.examples = None if example_inputs is None else self.pack(example_inputs)
+        self.settings = _options.settings(options, self._samples(options.get("calibrate")))
+
+    @property
+    def folder(self) -> Path:
+        """A temporary one, which goes when this object does."""
+        if self._folder is None:
+            self._folder = Path(tempfile.mkdtemp(prefix="trtforge-"))
+            weakref.finalize(self, _remove, self._folder, os.getpid())
+        return self._folder
+
+    def pack(self, inputs: Any) -> list[_tensors.Packed]:
+        return [*map(_tensors.pack, _tensors.in_order(inputs, self.input_names))]
+
+    def write_inputs(self, folder: Path, inputs: Any) -> None:
+        """`inputs` are the model's tensors, or a module's arguments."""
+        tensors = self.module.tensors_of(inputs) if self.module else inputs
+        _native.write_sample(folder, self.input_names, self.pack(tensors))
+
+    def _samples(self, samples: Any) -> FilePath | None:
+        """Calibration reads samples several times, and a generator gives them only once."""
+        if samples is None or isinstance(samples, str | os.PathLike):
+            return samples
+        is_one_batch = isinstance(samples, Mapping) or hasattr(samples, "__dlpack__")
+        folder = self.folder / "samples"
+        for number, sample in enumerate([samples] if is_one_batch else samples):
+            try:
+                self.write_inputs(folder / f"{number:08}", sample)
+            except InputError as error:
+                raise InputError(f"calibration sample {number}: {error}") from None
+        if not folder.exists():
+            raise InputError("calibrate= has no samples; an iterator may have been used up")
+        return folder
+
+
+def _remove(folder: Path, owner: int) -> None:
+    # A forked worker must not take the files from its parent.
+    if os.getpid() == owner:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _contents(model: Any) -> bytes | FilePath:
+    if isinstance(model, str | os.PathLike):
+        return model
+    if isinstance(model, bytes | bytearray | memoryview):
+        return bytes(model)
+    if hasattr(model, "SerializeToString"):
+        return bytes(model.SerializeToString())
+    kinds = "a path, bytes, an onnx.ModelProto or a torch.nn.Module"
+    raise OptionError(f"a model is {kinds}, not {type(model).__name__}")

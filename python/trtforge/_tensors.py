@@ -1,0 +1,143 @@
+"""Arrays of any framework, to and from the native module."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from trtforge import _native
+from trtforge.errors import InputError
+
+Packed: TypeAlias = tuple[str, Sequence[int], bytes]
+Tensors: TypeAlias = Any
+"""A mapping by name, a tuple or a list in the model's order, or just one tensor."""
+
+# DLPack's numbers for devices.
+_CUDA = 2
+_CUDA_MANAGED = 13
+_DEFAULT_STREAM = 1
+
+_NARROW_TYPES = [
+    "bfloat16",
+    "int2",
+    "int4",
+    "uint2",
+    "uint4",
+    "float4_e2m1fn",
+    "float6_e2m3fn",
+    "float6_e3m2fn",
+    "float8_e4m3fn",
+    "float8_e4m3fnuz",
+    "float8_e5m2",
+    "float8_e5m2fnuz",
+    "float8_e8m0fnu",
+]
+
+
+def _driver_name(numpy_name: str) -> str:
+    name = numpy_name.replace("_", "")
+    return name if name.startswith("float8e4") else name.removesuffix("fn").removesuffix("fnu")
+
+
+_NUMPY_TYPES = {_driver_name(name): getattr(ml_dtypes, name) for name in _NARROW_TYPES}
+
+
+def numpy_type(name: str) -> np.dtype[Any]:
+    """For the driver's name of a type."""
+    dtype: np.dtype[Any] = np.dtype(_NUMPY_TYPES.get(name, name))
+    return dtype
+
+
+def is_torch_tensor(value: object) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
+def gpu_of(tensor: Any) -> int | None:
+    """The number of the GPU that a tensor is on."""
+    kind, number = tensor.__dlpack_device__() if hasattr(tensor, "__dlpack_device__") else (0, 0)
+    return number if kind in (_CUDA, _CUDA_MANAGED) else None
+
+
+def to_numpy(tensor: Any) -> NDArray[Any]:
+    """A PyTorch tensor is copied from its GPU."""
+    if is_torch_tensor(tensor):
+        tensor = tensor.detach().cpu()
+        if str(tensor.dtype) == "torch.bfloat16":
+            return np.asarray(tensor.float().numpy(), ml_dtypes.bfloat16)
+        return np.asarray(tensor.numpy())
+    if gpu_of(tensor) is not None:
+        raise InputError("this needs tensors on the host, and one is on a GPU")
+    is_foreign = hasattr(tensor, "__dlpack__") and not hasattr(tensor, "__array__")
+    return np.from_dlpack(tensor) if is_foreign else np.asarray(tensor)
+
+
+def pack(tensor: Any) -> Packed:
+    array = to_numpy(tensor)
+    if not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder("="))
+    return _driver_name(array.dtype.name), array.shape, array.tobytes()
+
+
+def unpack(unpacked: tuple[str, list[int], bytearray]) -> NDArray[Any]:
+    name, shape, data = unpacked
+    return np.frombuffer(data, numpy_type(name)).reshape(shape)
+
+
+def in_order(tensors: Tensors, names: Sequence[str], noun: str = "input") -> list[Any]:
+    """One tensor for each name."""
+    listed = ", ".join(f"`{name}`" for name in names)
+    if isinstance(tensors, Mapping):
+        if missing := [name for name in names if name not in tensors]:
+            raise InputError(f"{noun} `{missing[0]}` is missing; the model's {noun}s are {listed}")
+        return [tensors[name] for name in names]
+    ordered = list(tensors) if isinstance(tensors, tuple | list) else [tensors]
+    if len(ordered) != len(names):
+        raise InputError(f"the model's {noun}s are {listed}, and {len(ordered)} were given")
+    return ordered
+
+
+def stream_handle(stream: Any, tensors: Sequence[Any], gpu: int) -> int:
+    """Of the caller's stream: the one given, or else the current one of the tensors' framework."""
+    if stream is None and any(map(is_torch_tensor, tensors)):
+        stream = sys.modules["torch"].cuda.current_stream(gpu)
+    elif stream is None and any(type(x).__module__.startswith("cupy") for x in tensors):
+        stream = sys.modules["cupy"].cuda.get_current_stream()
+    return int(getattr(stream, "cuda_stream", getattr(stream, "ptr", stream)) or _DEFAULT_STREAM)
+
+
+def capsule(tensor: Any, stream: int) -> Any:
+    """A tensor on a GPU, ready for this stream."""
+    if is_torch_tensor(tensor):
+        tensor = tensor.detach().contiguous()
+    return tensor.__dlpack__(stream=stream)
+
+
+class DeviceTensor:
+    """A result on a GPU. `from_dlpack` of PyTorch, CuPy or JAX takes it without a copy."""
+
+    def __init__(self, native: _native.DeviceTensor) -> None:
+        name, shape, self._gpu = native.describe()
+        self._native = native
+        self.dtype = numpy_type(name)
+        self.shape = tuple(shape)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _CUDA, self._gpu
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        if copy or dl_device not in (None, self.__dlpack_device__()):
+            raise BufferError("a DeviceTensor is shared, and never copied")
+        return self._native.export(None if stream == -1 else stream or _DEFAULT_STREAM)
+
+    def __repr__(self) -> str:
+        return f"DeviceTensor({self.dtype}{list(self.shape)}, gpu={self._gpu})"

@@ -1,0 +1,248 @@
+//! Writes a model into a repository for Triton Inference Server.
+
+pub(crate) mod config;
+mod repository;
+
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+use serde_json::json;
+use trtforge_graph::{Model, ValueId};
+
+use crate::compile::{Conversion, Retry};
+use crate::report::{PartitionReport, PortReport, PrecisionReport, ReportedDim};
+use crate::{
+    Compiled, Compiler, Device, Error, Fallback, Input, Named, OutputFile, ParserVersion, Profile,
+    Result, Settings, ShapeOptions,
+};
+use config::Config;
+pub use config::TritonBackend;
+use repository::NewVersion;
+
+/// Of `trtforge.json`, which `python/trtforge/triton.py` reads. Users keep repositories, so a change
+/// to its meaning needs a new number.
+const FORMAT: u32 = 1;
+const MODEL_PY: &str =
+    "from trtforge.triton import TritonPythonModel\n\n__all__ = [\"TritonPythonModel\"]\n";
+
+/// What was written for Triton.
+#[derive(Clone, Debug, Serialize)]
+pub struct TritonReport {
+    /// The model's folder in the repository.
+    pub folder: PathBuf,
+    /// The new version.
+    pub version: u64,
+    /// What runs it.
+    pub backend: TritonBackend,
+    /// The most rows that requests are batched to, or 0.
+    pub max_batch_size: usize,
+    /// Why requests are not batched.
+    pub not_batched: Option<String>,
+    /// Where the model's earlier configuration is now, if the new version needed another.
+    pub earlier_config: Option<PathBuf>,
+    /// What is in 16 bits or quantized.
+    pub precision: PrecisionReport,
+    /// What runs where, if the settings allow fallback.
+    #[serde(rename = "split", skip_serializing_if = "Option::is_none")]
+    pub partition: Option<PartitionReport>,
+}
+
+impl Compiler {
+    /// Adds a model to a repository as the next version of `name`. For a GPU that builds its engines.
+    pub fn triton(
+        &self,
+        model: &Model,
+        repository: &Path,
+        name: &str,
+        device: Device,
+    ) -> Result<TritonReport> {
+        if name.is_empty() || name.starts_with('.') || name.contains(['/', '\0']) {
+            return Err(Error::Triton(format!("`{name}` is no name for a model's folder")));
+        }
+        let (compiled, folder) = (self.compile(model)?, repository.join(name));
+        let batching = compiled.largest_batch();
+        let (inputs, outputs) = compiled.ports()?;
+        let with_values =
+            compiled.profiles.span.inputs.iter().filter(|input| !input.values.is_empty());
+        let mut config = Config {
+            name: name.into(),
+            backend: TritonBackend::Python,
+            is_on_gpu: device != Device::Cpu,
+            max_batch_size: *batching.as_ref().unwrap_or(&0),
+            inputs,
+            outputs,
+            shape_tensors: with_values.map(|input| input.name.clone()).collect(),
+            profiles: compiled.profiles.each().len(),
+        };
+        let (version, partition) = match device {
+            Device::Cpu => (compiled.write_for_cpu(&folder, &config)?, compiled.partition()),
+            Device::Gpu(_) => compiled.write_for_gpu(&folder, &mut config)?,
+        };
+        let published = version.publish(&config.text()?)?;
+        Ok(TritonReport {
+            folder,
+            version: published.version,
+            backend: config.backend,
+            max_batch_size: config.max_batch_size,
+            not_batched: batching.err(),
+            earlier_config: published.earlier_config,
+            precision: compiled.precision().clone(),
+            partition,
+        })
+    }
+}
+
+/// `settings` are those to convert the file with, or `None` if it is built.
+fn write_python_files(
+    version: &NewVersion,
+    config: &Config,
+    file: &str,
+    settings: Option<serde_json::Value>,
+) -> Result<()> {
+    let is_batched = config.max_batch_size > 0;
+    let scalars = config.inputs.iter().filter(|port| port.shape.len() == usize::from(is_batched));
+    let manifest = json!({
+        "format": FORMAT,
+        "file": file,
+        "convert": settings,
+        "batched": is_batched,
+        "scalars": scalars.map(|port| &port.name).collect::<Vec<_>>(),
+        "outputs": config.outputs.iter().map(|port| &port.name).collect::<Vec<_>>(),
+    });
+    OutputFile::write(&version.path("trtforge.json"), &[format!("{manifest:#}\n")])?;
+    OutputFile::write(&version.path("model.py"), &[MODEL_PY])
+}
+
+impl Compiled {
+    /// The most rows that requests can be joined to, or why they cannot. Triton itself takes any
+    /// dynamic first axis for a batch, and would then mix the data of different clients.
+    fn largest_batch(&self) -> std::result::Result<usize, String> {
+        let conversion = Conversion {
+            compiler: &self.compiler,
+            model: &self.model,
+            retry: &Retry::default(),
+            whole: None,
+        };
+        let whole = conversion
+            .partition(&self.profiles, None)
+            .map_err(|_| "some nodes do not convert, so what they do with the rows is unknown")?;
+        whole.segments[0].network.check_batch_axis().map_err(|reason| reason.to_string())?;
+        let rows = |profile: &Profile| profile.inputs[0].dims[0].range;
+        let others = |profile: &Profile| {
+            let ranges = profile.inputs.iter().flat_map(|input| &input.dims[1..]);
+            ranges.map(|dim| (dim.range.min, dim.range.max)).collect::<Vec<_>>()
+        };
+        let (each, span) = (self.profiles.each(), &self.profiles.span);
+        let is_taken = |count| {
+            each.iter().any(|profile| {
+                (rows(profile).min..=rows(profile).max).contains(&count)
+                    && others(profile) == others(span)
+            })
+        };
+        let mut starts = each.iter().map(|profile| rows(profile).max + 1).chain([1]);
+        match starts.find(|&count| count <= rows(span).max && !is_taken(count)) {
+            Some(count) => Err(format!("no profile takes every request of {count} rows")),
+            None => Ok(rows(span).max),
+        }
+    }
+
+    /// The inputs and outputs of what is saved.
+    fn ports(&self) -> Result<(Vec<PortReport>, Vec<PortReport>)> {
+        if self.partition.nodes.is_none() {
+            let network = &self.segments()[0].network;
+            return Ok((
+                PortReport::list(network, &network.inputs),
+                PortReport::list(network, &network.outputs),
+            ));
+        }
+        let (outer, open) = (&self.partition.outer, || ReportedDim::Dynamic("?".into()));
+        let input = |input: &Input| {
+            let sizes = input.dims.iter().map(|dim| {
+                if dim.range.min == dim.range.max {
+                    ReportedDim::Fixed(dim.range.min as i64)
+                } else {
+                    open()
+                }
+            });
+            PortReport { name: input.name.clone(), dtype: input.dtype, shape: sizes.collect() }
+        };
+        let output = |&id: &ValueId| {
+            let name = outer[id].name.clone();
+            let Some((dtype, dims)) =
+                outer[id].declared.as_ref().and_then(|ty| Some((ty.dtype, ty.shape.as_ref()?)))
+            else {
+                return Err(Error::Triton(format!(
+                    "Triton needs the type and the number of axes of output `{name}`; declare them in the model"
+                )));
+            };
+            // A declared size may be only that of the exporter's example.
+            Ok(PortReport { name, dtype, shape: vec![open(); dims.len()] })
+        };
+        Ok((
+            self.profiles.span.inputs.iter().map(input).collect(),
+            outer.graph.outputs.iter().map(output).collect::<Result<_>>()?,
+        ))
+    }
+
+    /// The exported model needs no samples, custom converters or files of the original.
+    fn write_for_cpu(&self, folder: &Path, config: &Config) -> Result<NewVersion> {
+        let exported = self.compiler.export(&self.model, ParserVersion::TRIED_RTX)?;
+        config.text()?;
+        let version = NewVersion::start(folder)?;
+        exported.save(version.path("model.onnx"))?;
+        let Settings { fallback, narrow_float64, .. } = &*self.compiler.settings;
+        let options = |profile: &Profile| {
+            let values = profile.inputs.iter().filter_map(|input| {
+                Some(Named { name: input.name.clone(), value: input.value_range()? })
+            });
+            ShapeOptions {
+                shapes: profile
+                    .inputs
+                    .iter()
+                    .map(|input| Named { name: input.name.clone(), value: input.range() })
+                    .collect(),
+                dims: Vec::new(),
+                values: values.collect(),
+            }
+        };
+        let shapes: Vec<_> = self.profiles.each().iter().map(options).collect();
+        let fallback = fallback
+            .as_ref()
+            .filter(|_| self.partition.has_nodes_outside())
+            .map(|_| Fallback::default());
+        let settings =
+            json!({ "shapes": shapes, "fallback": fallback, "narrow_float64": narrow_float64 });
+        write_python_files(&version, config, "model.onnx", Some(settings)).map(|()| version)
+    }
+
+    fn write_for_gpu(
+        &self,
+        folder: &Path,
+        config: &mut Config,
+    ) -> Result<(NewVersion, Option<PartitionReport>)> {
+        let artifact = self.build()?;
+        let file = match (&artifact.model, is_tensorrt_11()) {
+            (Some(_), _) => "model.onnx",
+            (None, false) => "model.engine",
+            (None, true) => {
+                config.backend = TritonBackend::TensorrtPlan;
+                "model.plan"
+            }
+        };
+        config.text()?;
+        let version = NewVersion::start(folder)?;
+        let report = artifact.save(version.path(file))?;
+        if config.backend == TritonBackend::Python {
+            write_python_files(&version, config, file, None)?;
+        }
+        Ok((version, report.partition))
+    }
+}
+
+fn is_tensorrt_11() -> bool {
+    #[cfg(feature = "tensorrt")]
+    return trtforge_tensorrt::Library::load()
+        .is_ok_and(|library| library.version.product == trtforge_tensorrt::Product::Enterprise);
+    #[cfg(not(feature = "tensorrt"))]
+    false
+}

@@ -1,0 +1,3 @@
+from trtforge.triton import TritonPythonModel
+
+__all__ = ["TritonPythonModel"]
