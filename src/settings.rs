@@ -11,7 +11,7 @@ use trtforge_passes::quantization::{Format, Scheme};
 use trtforge_tensor::DType;
 
 use crate::error::bad_setting;
-use crate::{Release, Result, ShapeOptions};
+use crate::{Model, Named, Profile, Range, Release, Result, ShapeOptions};
 
 /// Everything that decides what a model becomes. The defaults give one float32 engine.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -154,6 +154,13 @@ impl Settings {
             bad_setting!(ParserVersion, "nvfp4 needs TensorRT 10.8 or later");
         }
         Ok(())
+    }
+
+    /// The ranges that are given for dimensions that no input has.
+    pub(crate) fn inner_dims(&self, model: &Model) -> Vec<Named<Range<usize>>> {
+        let of_inputs = Profile::dim_names(model);
+        let dims = self.shapes.iter().take(1).flat_map(|options| &options.dims);
+        dims.filter(|dim| !of_inputs.contains(&*dim.name)).cloned().collect()
     }
 
     pub(crate) fn max_error(&self) -> f64 {

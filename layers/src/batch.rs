@@ -5,8 +5,8 @@ use std::sync::Arc;
 use trtforge_tensor::{Dim, Symbol, Tensor};
 
 use crate::{
-    ElementWiseOperation, GatherMode, Layer, LayerKind, MatrixOperation, Network, SampleMode,
-    TensorId,
+    ElementWiseOperation, GatherMode, Layer, LayerKind, MatrixOperation, Network, Origins,
+    SampleMode, TensorId,
 };
 
 /// Why the first axis may not be a batch.
@@ -38,7 +38,7 @@ enum Dependence {
 struct Prover<'n> {
     network: &'n Network,
     batch: Symbol,
-    producers: Vec<Option<usize>>,
+    origins: Origins<'n>,
     known: Vec<Dependence>,
 }
 
@@ -48,7 +48,7 @@ impl Network {
         let batch =
             self.inputs.first().and_then(|port| first(port.tensor)).ok_or(NoBatch::Inputs)?.clone();
         let known = vec![Dependence::None; self.tensors.len()];
-        let mut prover = Prover { network: self, batch, producers: self.producers(), known };
+        let mut prover = Prover { network: self, batch, origins: Origins::of(self), known };
         let rows = Dependence::Rows { axis: 0, major: 1.into() };
         let leads =
             |prover: &Prover, id| first(id) == Some(&prover.batch) && prover.batch_axes(id) == [0];
@@ -94,15 +94,11 @@ impl Prover<'_> {
     }
 
     fn producer(&self, layer: &Layer, index: usize) -> Option<&Layer> {
-        Some(&self.network.layers[self.producers[layer.inputs.get(index).copied()??.index()]?])
+        self.origins.producer(layer.inputs.get(index).copied()??)
     }
 
     fn constant(&self, layer: &Layer, index: usize) -> Option<&Tensor> {
-        if let LayerKind::Constant(tensor) = &self.producer(layer, index)?.kind {
-            Some(tensor)
-        } else {
-            None
-        }
+        self.origins.constant(layer.inputs.get(index).copied()??)
     }
 
     fn batch_axes(&self, id: TensorId) -> Vec<usize> {

@@ -21,7 +21,7 @@ pub use kind::{
     Slice, Window,
 };
 pub use modes::*;
-pub use network::{Layer, Network, Port, TensorId, TensorType};
+pub use network::{Layer, Network, Origins, Port, TensorId, TensorType};
 pub use outline::Outline;
 pub use parser::ParserVersion;
 pub use rules::{MAX_RANK, MAX_TOP_K, NVFP4_BLOCK, Operand, RuleError, infer};

@@ -63,6 +63,30 @@ pub struct Network {
     pub outputs: Vec<Port>,
 }
 
+/// Finds the layer that gives a tensor, in a network that does not change meanwhile.
+pub struct Origins<'n> {
+    layers: &'n [Layer],
+    producers: Vec<Option<usize>>,
+}
+
+impl<'n> Origins<'n> {
+    pub fn of(network: &'n Network) -> Self {
+        Self { layers: &network.layers, producers: network.producers() }
+    }
+
+    /// `None` for an input of the network.
+    pub fn producer(&self, id: TensorId) -> Option<&'n Layer> {
+        Some(&self.layers[self.producers[id.index()]?])
+    }
+
+    pub fn constant(&self, id: TensorId) -> Option<&'n Tensor> {
+        match &self.producer(id)?.kind {
+            LayerKind::Constant(tensor) => Some(tensor),
+            _ => None,
+        }
+    }
+}
+
 impl Network {
     pub fn add_tensor(&mut self, ty: TensorType) -> TensorId {
         self.tensors.push(ty);

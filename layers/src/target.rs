@@ -27,6 +27,8 @@ pub enum Release {
     Debug,
     PartialEq,
     Eq,
+    PartialOrd,
+    Ord,
     Serialize,
     Deserialize,
     strum::Display,
@@ -103,10 +105,7 @@ impl Architecture {
     /// The oldest GPU that has all of the network's types.
     pub fn oldest_for(network: &Network) -> Self {
         let results = network.layers.iter().flat_map(|layer| &layer.outputs);
-        results
-            .map(|&id| oldest_with(network[id].dtype))
-            .max_by_key(|&gpu| gpu as i32)
-            .unwrap_or(Self::Sm75)
+        results.map(|&id| oldest_with(network[id].dtype)).max().unwrap_or(Self::Sm75)
     }
 }
 
@@ -118,10 +117,9 @@ impl Target {
             _ if self.release != Release::Rtx1_7 => vec![Architecture::Current],
             Some(gpus) if !gpus.is_empty() => gpus.clone(),
             _ => {
-                let oldest =
-                    (Architecture::oldest_for(network) as i32).max(Architecture::Sm80 as i32);
+                let oldest = Architecture::oldest_for(network).max(Architecture::Sm80);
                 let all = <Architecture as strum::VariantArray>::VARIANTS.iter();
-                all.copied().filter(|&gpu| gpu as i32 >= oldest).collect()
+                all.copied().filter(|&gpu| gpu >= oldest).collect()
             }
         }
     }
@@ -129,8 +127,8 @@ impl Target {
     /// The oldest of the GPUs that are named, if it lacks this type, and the oldest that has it.
     pub fn lacks(&self, dtype: DType) -> Option<[Architecture; 2]> {
         let named = self.gpus.iter().flatten().copied().filter(|&gpu| gpu != Architecture::Current);
-        let (gpu, oldest) = (named.min_by_key(|&gpu| gpu as i32)?, oldest_with(dtype));
-        ((gpu as i32) < oldest as i32).then_some([gpu, oldest])
+        let (gpu, oldest) = (named.min()?, oldest_with(dtype));
+        (gpu < oldest).then_some([gpu, oldest])
     }
 
     /// TensorRT would report such a type as the failure of whichever node comes first.

@@ -31,14 +31,11 @@ impl Compiled {
         let nodes: Vec<_> = nodes.map(|node| node.name.clone()).collect();
 
         // With no target named, TensorRT-RTX leaves out the GPUs that lack a type, and does not warn.
-        let oldest = self
-            .segments()
-            .iter()
-            .map(|segment| target.gpus_for(&segment.network)[0])
-            .max_by_key(|&gpu| gpu as i32);
+        let oldest =
+            self.segments().iter().map(|segment| target.gpus_for(&segment.network)[0]).max();
         let is_chosen = target.gpus.as_ref().is_some_and(|gpus| !gpus.is_empty());
         let is_known = is_chosen || self.precision().quantization.is_some();
-        let oldest = oldest.filter(|&gpu| !is_known && gpu as i32 > Architecture::Sm80 as i32);
+        let oldest = oldest.filter(|&gpu| !is_known && gpu > Architecture::Sm80);
         (!nodes.is_empty())
             .then_some(Notice::QuantizedInFloats(nodes))
             .into_iter()

@@ -13,7 +13,7 @@ use super::{Compiler, Segment};
 use crate::partition::{Constraints, Partition};
 use crate::quantize::Calibration;
 use crate::report::{PartitionReport, PrecisionReport, QuantizationReport};
-use crate::{Fallback, Profile, Profiles, Result, Stage};
+use crate::{Fallback, Profiles, Result, Stage};
 
 /// A converted model: it can be run on the CPU, verified and built.
 #[derive(Clone)]
@@ -73,13 +73,11 @@ impl Conversion<'_> {
                 registry,
             )?));
         };
-        let of_inputs = Profile::dim_names(self.model);
-        let dims = self.compiler.settings.shapes.iter().take(1).flat_map(|options| &options.dims);
         let constraints = Constraints {
             registry,
             lowering,
             fallback,
-            inner_dims: dims.filter(|dim| !of_inputs.contains(&*dim.name)).cloned().collect(),
+            inner_dims: self.compiler.settings.inner_dims(self.model),
             rejected: &self.retry.rejected,
             checks_names: self.whole.is_none(),
         };

@@ -3,12 +3,12 @@
 use std::collections::HashMap;
 
 use trtforge_layers::ElementWiseOperation::{Div, FloorDiv, Max, Min, Prod, Sum};
-use trtforge_layers::{Layer, LayerKind, Network, Region, TensorId};
+use trtforge_layers::{Layer, LayerKind, Network, Origins, Region, TensorId};
 use trtforge_tensor::{Dim, Tensor};
 
 pub(super) struct Facts<'n> {
     network: &'n Network,
-    producers: Vec<Option<usize>>,
+    origins: Origins<'n>,
     boundaries: HashMap<Region, Vec<usize>>,
     /// For each tensor, the loops and conditionals that it lies in.
     regions: Vec<Vec<Region>>,
@@ -20,7 +20,7 @@ impl<'n> Facts<'n> {
         let count = network.tensors.len();
         let mut facts = Self {
             network,
-            producers: network.producers(),
+            origins: Origins::of(network),
             boundaries: network.boundaries(),
             regions: vec![Vec::new(); count],
             is_never_negative: vec![false; count],
@@ -106,14 +106,11 @@ impl<'n> Facts<'n> {
     }
 
     pub fn producer(&self, id: TensorId) -> Option<&'n Layer> {
-        Some(&self.network.layers[self.producers[id.index()]?])
+        self.origins.producer(id)
     }
 
     pub fn constant(&self, id: TensorId) -> Option<&'n Tensor> {
-        match &self.producer(id)?.kind {
-            LayerKind::Constant(tensor) => Some(tensor),
-            _ => None,
-        }
+        self.origins.constant(id)
     }
 
     /// The value of a tensor of one element, if that is a constant or another tensor's dimension.

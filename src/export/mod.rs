@@ -85,14 +85,12 @@ impl Compiled {
             json!({ "name": input.name, "dims": dims.collect::<Vec<_>>(), "values": input.values })
         };
         let profile = |profile: &Profile| profile.inputs.iter().map(input).collect::<Vec<_>>();
-        let dims = settings.shapes.iter().take(1).flat_map(|options| &options.dims);
-        let of_inputs = Profile::dim_names(&self.model);
         json!({
             "format": FORMAT,
             "tensorrt": parser,
             "precision": settings.precision,
             "profiles": self.profiles.each().iter().map(profile).collect::<Vec<_>>(),
-            "inner_dims": dims.filter(|dim| !of_inputs.contains(&*dim.name)).collect::<Vec<_>>(),
+            "inner_dims": settings.inner_dims(&self.model),
             "assumptions": self.precision().assumptions,
         })
     }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 
 use serde::Serialize;
 use trtforge_layers::ElementWiseOperation::Sum;
-use trtforge_layers::{Architecture, Layer, LayerKind, Network, Release, TensorId};
+use trtforge_layers::{Architecture, Layer, LayerKind, Network, Origins, Release, TensorId};
 use trtforge_passes::quantization::{Format, Scheme};
 
 use crate::quantize::Calibration;
@@ -48,8 +48,8 @@ pub struct WideGroup {
 
 /// Each matmul and convolution that has quantized weights, with its scheme.
 pub(crate) fn quantized_layers(network: &Network) -> Vec<(&Layer, Scheme)> {
-    let producers = network.producers();
-    let producer = |id: Option<TensorId>| Some(&network.layers[producers[id?.index()]?]);
+    let origins = Origins::of(network);
+    let producer = |id: Option<TensorId>| origins.producer(id?);
     // Weights may have a term added: a zero point, or the zeros of a workaround.
     let format = |id: Option<TensorId>, is_weights: bool| {
         let passes_on = |layer: &&Layer| {
@@ -153,10 +153,6 @@ impl QuantizationReport {
             *self.weight_bytes.entry(weights.dtype().to_string()).or_default() +=
                 weights.bytes().len() as u64;
         }
-        self.oldest_gpu = self
-            .oldest_gpu
-            .into_iter()
-            .chain([Architecture::oldest_for(network)])
-            .max_by_key(|&gpu| gpu as i32);
+        self.oldest_gpu = self.oldest_gpu.max(Some(Architecture::oldest_for(network)));
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use ndarray::{Array2, ArrayView2};
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
-use trtforge_layers::{GatherMode, Layer, LayerKind, MatrixOperation, Network, TensorId};
+use trtforge_layers::{GatherMode, Layer, LayerKind, MatrixOperation, Network, Origins, TensorId};
 use trtforge_tensor::Tensor;
 
 use super::{Format, Scheme};
@@ -57,24 +57,18 @@ pub struct Sites(pub Vec<Site>);
 
 impl Sites {
     pub fn of(network: &Network, pinned: &HashSet<String>) -> Self {
-        let producers = network.producers();
-        let value = |id: Option<TensorId>| match &network.layers[producers[id?.index()]?].kind {
-            LayerKind::Constant(tensor) => Some(tensor),
-            _ => None,
-        };
+        let origins = Origins::of(network);
         let layers = network.layers.par_iter().enumerate();
         let layers = layers.filter(|(_, layer)| !pinned.contains(&*layer.source));
-        Self(layers.filter_map(|(index, layer)| Site::of(network, index, layer, &value)).collect())
+        Self(
+            layers.filter_map(|(index, layer)| Site::of(network, index, layer, &origins)).collect(),
+        )
     }
 }
 
 impl Site {
-    fn of<'n>(
-        network: &Network,
-        index: usize,
-        layer: &'n Layer,
-        value: &impl Fn(Option<TensorId>) -> Option<&'n Tensor>,
-    ) -> Option<Self> {
+    fn of(network: &Network, index: usize, layer: &Layer, origins: &Origins) -> Option<Self> {
+        let value = |id: Option<TensorId>| origins.constant(id?);
         let (role, input, weights, width, is_width_first) = match &layer.kind {
             LayerKind::MatrixMultiply(MatrixOperation::None, right) => {
                 let weights =

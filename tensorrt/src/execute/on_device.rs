@@ -9,6 +9,7 @@ use trtforge_cuda::cudarc::driver::result::{memcpy_dtod_async, memcpy_htod_async
 use trtforge_cuda::{DeviceBuffer, ForeignStream};
 use trtforge_tensor::{DType, Tensor};
 
+use super::runner::check_type;
 use super::{Runner, Step};
 use crate::callbacks::lock;
 use crate::{Error, Result};
@@ -119,37 +120,25 @@ impl Runner<'_> {
     fn prepare(&mut self, inputs: &[Operand]) -> Result<()> {
         let (ports, mut is_as_before) = (self.context.engine().inputs(), !self.bindings.is_empty());
         for (index, (port, input)) in ports.iter().zip(inputs).enumerate() {
-            let refuse = |reason: String| Err(Error::Port { name: port.name.clone(), reason });
-            match (input, input.ty()) {
-                (_, (dtype, _)) if dtype != port.dtype => {
-                    return refuse(format!("it is {dtype}, and the engine takes {}", port.dtype));
+            check_type(port, input.ty().0)?;
+            match input {
+                Operand::Device { .. } if port.on_host => {
+                    let reason = "its elements decide shapes, so it must be on the host".into();
+                    return Err(Error::Port { name: port.name.clone(), reason });
                 }
-                (Operand::Device { .. }, _) if port.on_host => {
-                    return refuse("its elements decide shapes, so it must be on the host".into());
-                }
-                (Operand::Device { .. }, (_, shape)) => {
+                Operand::Device { shape, .. } => {
                     is_as_before &= self.context.shape(index) == Some(shape)
                 }
-                (Operand::Host(_), _) => is_as_before = false,
+                Operand::Host(_) => is_as_before = false,
             }
         }
         if is_as_before && inputs.len() == ports.len() {
             return Ok(());
         }
-        self.wait_if_busy()?;
-        let on_host = || {
-            inputs.iter().enumerate().filter_map(|(index, input)| {
-                if let Operand::Host(tensor) = input { Some((index, tensor)) } else { None }
-            })
-        };
-        for (index, tensor) in on_host().filter(|&(index, _)| {
-            ports.get(index).is_some_and(|port| port.ranges[0].values.is_some())
-        }) {
-            self.context.set_values(index, tensor);
-        }
-        self.set_shapes(inputs.iter().map(|input| input.ty().1))?;
-        on_host().for_each(|(index, tensor)| self.input_mut(index).copy_from_slice(tensor.bytes()));
-        Ok(())
+        let on_host = inputs.iter().enumerate().filter_map(|(index, input)| {
+            if let Operand::Host(tensor) = input { Some((index, tensor)) } else { None }
+        });
+        self.stage(inputs.iter().map(|input| input.ty().1), on_host)
     }
 
     /// Operands are copied, since TensorRT needs aligned addresses, and a CUDA graph fixed ones.

@@ -5,10 +5,10 @@ use std::time::{Duration, Instant};
 
 use trtforge_cuda::cudarc::driver::result::{memcpy_dtoh_async, memcpy_htod_async};
 use trtforge_cuda::{DeviceBuffer, PinnedBuffer, TimingEvent};
-use trtforge_tensor::Tensor;
+use trtforge_tensor::{DType, Tensor};
 
-use super::Context;
 use super::on_device::Spares;
+use super::{Context, EnginePort};
 use crate::{Error, Result};
 
 pub(super) struct Slot {
@@ -53,6 +53,14 @@ pub struct Runner<'e> {
     pub(super) spares: Arc<Spares>,
 }
 
+pub(super) fn check_type(port: &EnginePort, dtype: DType) -> Result<()> {
+    if dtype == port.dtype {
+        return Ok(());
+    }
+    let reason = format!("it is {dtype}, and the engine takes {}", port.dtype);
+    Err(Error::Port { name: port.name.clone(), reason })
+}
+
 impl<'e> Runner<'e> {
     pub fn new(context: Context<'e>) -> Self {
         Self {
@@ -68,7 +76,7 @@ impl<'e> Runner<'e> {
         &self.context
     }
 
-    pub(super) fn wait_if_busy(&mut self) -> Result<()> {
+    fn wait_if_busy(&mut self) -> Result<()> {
         if std::mem::take(&mut self.is_busy) {
             self.context.engine().gpu.bind_to_thread()?;
             self.context.stream().synchronize()?;
@@ -126,25 +134,26 @@ impl<'e> Runner<'e> {
 
     /// Sets the shapes, and copies the tensors to pinned memory.
     pub fn load(&mut self, inputs: &[Tensor]) -> Result<()> {
-        self.wait_if_busy()?;
         let mut pairs = self.context.engine().inputs().iter().zip(inputs);
-        if let Some((port, tensor)) = pairs.find(|(port, tensor)| port.dtype != tensor.dtype()) {
-            return Err(Error::Port {
-                name: port.name.clone(),
-                reason: format!("it is {}, and the engine takes {}", tensor.dtype(), port.dtype),
-            });
-        }
-        for (index, (port, tensor)) in self.context.engine().inputs().iter().zip(inputs).enumerate()
-        {
-            if port.ranges[0].values.is_some() {
+        pairs.try_for_each(|(port, tensor)| check_type(port, tensor.dtype()))?;
+        self.stage(inputs.iter().map(Tensor::shape), inputs.iter().enumerate())
+    }
+
+    /// Sets all the inputs' shapes, and copies those that are on the host to pinned memory.
+    pub(super) fn stage<'t>(
+        &mut self,
+        shapes: impl ExactSizeIterator<Item = &'t [usize]> + Clone,
+        on_host: impl Iterator<Item = (usize, &'t Tensor)> + Clone,
+    ) -> Result<()> {
+        self.wait_if_busy()?;
+        let ports = self.context.engine().inputs();
+        for (index, tensor) in on_host.clone() {
+            if ports.get(index).is_some_and(|port| port.ranges[0].values.is_some()) {
                 self.context.set_values(index, tensor);
             }
         }
-        self.set_shapes(inputs.iter().map(Tensor::shape))?;
-        inputs
-            .iter()
-            .enumerate()
-            .for_each(|(index, tensor)| self.input_mut(index).copy_from_slice(tensor.bytes()));
+        self.set_shapes(shapes)?;
+        on_host.for_each(|(index, tensor)| self.input_mut(index).copy_from_slice(tensor.bytes()));
         Ok(())
     }
 
