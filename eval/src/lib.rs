@@ -3,11 +3,12 @@
 //! Nothing here knows an ONNX operator. Floats are computed in float32 (sums in float64) and
 //! rounded to the layer's type; integers wrap.
 
+mod indices;
 mod kernels;
 mod machine;
 
 use trtforge_layers::{LayerKind, Operand, RuleError, TensorType, infer};
-use trtforge_tensor::{DType, Dim, Tensor};
+use trtforge_tensor::{DType, Dim, Tensor, with_threads};
 
 pub use machine::{Failure, resume, run, run_observed, run_until};
 
@@ -28,7 +29,8 @@ type Result<T> = std::result::Result<T, EvalError>;
 
 /// Computes one layer. Loops and conditionals need a whole network; see [`run`].
 pub fn evaluate(kind: &LayerKind, inputs: &[Option<&Tensor>]) -> Result<Vec<Tensor>> {
-    kernels::compute(kind, &kernels::Inputs(inputs), &output_shapes(kind, inputs)?)
+    let shapes = output_shapes(kind, inputs)?;
+    with_threads(|| kernels::compute(kind, &kernels::Inputs(inputs), &shapes))
 }
 
 /// Computes an elementwise layer on float64 tensors. `None` for a layer that is not supported.

@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashSet;
 use trtforge_layers::{
-    GatherMode, Layer, LayerKind, LoopOutput, Network, Region, TensorId, TensorType, TripLimit,
+    Layer, LayerKind, LoopOutput, Network, Region, TensorId, TensorType, TripLimit,
 };
 use trtforge_tensor::{Dim, Tensor};
 
 use crate::kernels::movement;
 use crate::kernels::random::Noise;
-use crate::{EvalError, evaluate, output_shapes};
+use crate::{EvalError, evaluate, indices, output_shapes};
 
 /// A layer that could not be computed.
 #[derive(Debug, thiserror::Error)]
@@ -231,7 +231,7 @@ impl<'a> Machine<'a> {
             }
             _ => {
                 let outputs = at(layer, evaluate(&layer.kind, &inputs))?;
-                self.check_negative_indices(layer, &inputs)?;
+                self.check_indices(layer, &inputs)?;
                 outputs
             }
         };
@@ -268,27 +268,12 @@ impl<'a> Machine<'a> {
         )
     }
 
-    fn check_negative_indices(&self, layer: &Layer, inputs: &[Option<&Tensor>]) -> Result<()> {
-        let (LayerKind::Gather { mode, axis, batch_dims }, [_, Some(indices)]) =
-            (&layer.kind, inputs)
-        else {
-            return Ok(());
-        };
-        let shape = &self.network[input(layer, 0)?].shape;
-        let lengths = match mode {
-            GatherMode::Nd => &shape[*batch_dims..][..indices.shape()[indices.rank() - 1]],
-            _ => &shape[*axis..=*axis],
-        };
-        match indices
-            .to_i64()
-            .iter()
-            .zip(lengths.iter().cycle())
-            .any(|(&index, length)| index < 0 && length.fixed().is_none())
-        {
-            true => {
-                undefined(layer, "TensorRT does not define a negative index into a dynamic axis")
-            }
-            false => Ok(()),
+    /// A trial iteration has made-up values.
+    fn check_indices(&self, layer: &Layer, inputs: &[Option<&Tensor>]) -> Result<()> {
+        let is_trial = self.running_loops.iter().any(|&(_, step)| step == TRIAL_STEP);
+        match layer.inputs.first().copied().flatten().filter(|_| !is_trial) {
+            Some(data) => at(layer, indices::check(&layer.kind, inputs, &self.network[data].shape)),
+            None => Ok(()),
         }
     }
 

@@ -168,6 +168,19 @@ impl Graph {
         self.constants.iter().map(|(_, tensor)| tensor.bytes().len()).chain(attributes).sum()
     }
 
+    /// Copies those weights, so that they no longer change with the files that they were mapped from.
+    pub fn copy_weights(&mut self) {
+        self.constants.iter_mut().for_each(|(_, tensor)| *tensor = tensor.copied());
+        for (_, attribute) in self.nodes.iter_mut().flat_map(|node| &mut node.attributes) {
+            match attribute {
+                Attribute::Tensor(tensor) => *tensor = tensor.copied(),
+                Attribute::Bytes(bytes) => *bytes = bytes.to_vec().into(),
+                Attribute::Graph(graph) => graph.copy_weights(),
+                _ => {}
+            }
+        }
+    }
+
     /// The number of nodes, those of subgraphs included.
     pub fn node_count(&self) -> usize {
         self.nodes.len()

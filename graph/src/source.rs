@@ -49,9 +49,19 @@ impl SourceFile {
         Some(self.state?.inode)
     }
 
+    /// The path without links, as it was resolved when the file was read.
+    pub fn absolute(&self) -> &Path {
+        &self.absolute
+    }
+
     /// Whether its path still leads to the file that was read.
     pub fn is_in_place(&self) -> bool {
-        self.inode().is_some() && Self::at(&self.path).inode() == self.inode()
+        self.inode().is_some() && Self::at(&self.absolute).inode() == self.inode()
+    }
+
+    /// Whether reading it again gives the same contents.
+    pub fn is_unchanged(&self) -> bool {
+        self.is_in_place() && !self.was_overwritten()
     }
 
     /// Whether the file was written in place. A file that was removed, or replaced by renaming,

@@ -1,5 +1,6 @@
 //! Proves that the first axis is a batch: each row of the outputs depends on that row of the inputs alone.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use trtforge_tensor::{Dim, Symbol, Tensor};
@@ -38,6 +39,8 @@ enum Dependence {
 struct Prover<'n> {
     network: &'n Network,
     batch: Symbol,
+    /// For each symbol so far, whether it may be computed from the number of rows.
+    is_from_batch: HashMap<Symbol, bool>,
     origins: Origins<'n>,
     known: Vec<Dependence>,
 }
@@ -48,7 +51,11 @@ impl Network {
         let batch =
             self.inputs.first().and_then(|port| first(port.tensor)).ok_or(NoBatch::Inputs)?.clone();
         let known = vec![Dependence::None; self.tensors.len()];
-        let mut prover = Prover { network: self, batch, origins: Origins::of(self), known };
+        let of_inputs =
+            self.inputs.iter().flat_map(|port| &self[port.tensor].shape).flat_map(Dim::symbols);
+        let is_from_batch = of_inputs.map(|symbol| (symbol.clone(), symbol == batch)).collect();
+        let mut prover =
+            Prover { network: self, batch, is_from_batch, origins: Origins::of(self), known };
         let rows = Dependence::Rows { axis: 0, major: 1.into() };
         let leads =
             |prover: &Prover, id| first(id) == Some(&prover.batch) && prover.batch_axes(id) == [0];
@@ -58,6 +65,7 @@ impl Network {
         }
         for layer in &self.layers {
             for &id in &layer.outputs {
+                prover.judge_new_symbols(layer, id);
                 prover.known[id.index()] = prover.result(layer, id);
             }
         }
@@ -103,7 +111,45 @@ impl Prover<'_> {
 
     fn batch_axes(&self, id: TensorId) -> Vec<usize> {
         let shape = &self.network[id].shape;
-        (0..shape.len()).filter(|&axis| shape[axis].symbols().contains(&self.batch)).collect()
+        let is_from_batch = |symbol: &Symbol| self.is_from_batch.get(symbol) == Some(&true);
+        (0..shape.len()).filter(|&axis| shape[axis].symbols().iter().any(is_from_batch)).collect()
+    }
+
+    /// Conversion gives a dimension a symbol of its own if layers compute it, which hides the batch in it.
+    fn judge_new_symbols(&mut self, layer: &Layer, id: TensorId) {
+        for (axis, dim) in self.network[id].shape.iter().enumerate() {
+            let element = match &layer.kind {
+                LayerKind::Shuffle(shuffle) => {
+                    shuffle.second.as_ref().map_or(axis, |order| order[axis])
+                }
+                _ => axis,
+            };
+            let may_hold_size = |index: usize| match self.input(layer, index) {
+                Dependence::Size if layer.kind.is_shape_input(index) => {
+                    self.element_of(layer, index, element) != Some(&Dependence::None)
+                }
+                Dependence::Size | Dependence::Mixed(_) => true,
+                Dependence::None | Dependence::Rows { .. } => false,
+            };
+            let is_from_batch = (0..layer.inputs.len()).any(may_hold_size);
+            for symbol in dim.symbols() {
+                self.is_from_batch.entry(symbol).or_insert(is_from_batch);
+            }
+        }
+    }
+
+    /// The dependence of one element of a shape input that is joined from parts.
+    fn element_of(&self, layer: &Layer, index: usize, element: usize) -> Option<&Dependence> {
+        let joined = self.producer(layer, index)?;
+        (joined.kind == LayerKind::Concatenation { axis: 0 }).then_some(())?;
+        let mut end = 0;
+        for part in 0..joined.inputs.len() {
+            end += self.shape(joined, part)[0].fixed()? as usize;
+            if element < end {
+                return Some(self.input(joined, part));
+            }
+        }
+        None
     }
 
     /// Whether the layer picks, from a tensor's shape, dimensions other than the batch.

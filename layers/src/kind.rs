@@ -67,7 +67,7 @@ pub enum LayerKind {
     ElementWise(ElementWiseOperation),
     /// `start + delta · index`. Inputs: the shape, the scalar start and a delta for each axis.
     Fill(DType),
-    /// Inputs: data and indices. An index out of range reads zero.
+    /// Inputs: data and indices. An index out of range reads zero, and is an error in the evaluator.
     Gather {
         mode: GatherMode,
         axis: usize,

@@ -6,6 +6,7 @@
 mod batch;
 mod kind;
 mod modes;
+mod nesting;
 mod network;
 mod outline;
 mod parser;
@@ -21,6 +22,7 @@ pub use kind::{
     Slice, Window,
 };
 pub use modes::*;
+pub use nesting::Nesting;
 pub use network::{Layer, Network, Origins, Port, TensorId, TensorType};
 pub use outline::Outline;
 pub use parser::ParserVersion;

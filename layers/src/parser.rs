@@ -36,6 +36,11 @@ impl ParserVersion {
         self.is_at_least((10, 8))
     }
 
+    /// Older parsers make a loop of CumSum, with one iteration for each element.
+    pub fn has_cumulative(self) -> bool {
+        self.is_at_least((10, 8))
+    }
+
     pub fn has_attention(self) -> bool {
         self.is_at_least((10, 14))
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use trtforge_tensor::DType;
 
-use crate::{Network, ParserVersion};
+use crate::{Layer, LayerKind, Network, ParserVersion};
 
 /// A TensorRT product and version.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -129,6 +129,22 @@ impl Target {
         let named = self.gpus.iter().flatten().copied().filter(|&gpu| gpu != Architecture::Current);
         let (gpu, oldest) = (named.min()?, oldest_with(dtype));
         (gpu < oldest).then_some([gpu, oldest])
+    }
+
+    /// The node of a float32 matmul, if the target has Turing, for which TensorRT-RTX builds none.
+    pub fn float32_matmul_on_turing<'n>(&self, network: &'n Network) -> Option<&'n str> {
+        let has_turing = self.release == Release::Rtx1_7
+            && self.gpus.iter().flatten().any(|&gpu| gpu == Architecture::Sm75);
+        let is_float32_matmul = |layer: &&Layer| {
+            matches!(layer.kind, LayerKind::MatrixMultiply(..))
+                && network[layer.outputs[0]].dtype == DType::Float32
+        };
+        network
+            .layers
+            .iter()
+            .filter(|_| has_turing)
+            .find(is_float32_matmul)
+            .map(|layer| &*layer.source)
     }
 
     /// TensorRT would report such a type as the failure of whichever node comes first.

@@ -226,10 +226,11 @@ impl Builder {
             return Ok(folded);
         }
         let mut emitter = self.emitter.borrow_mut();
-        let ids = inputs
+        let mut ids: Vec<_> = inputs
             .iter()
             .map(|input| input.map(|value| emitter.tensor(value)).transpose())
             .collect::<Result<_>>()?;
+        emitter.keep_in_branches(&kind, &mut ids, &types, &self.open_regions.borrow());
         let outputs = emitter.share(kind, ids, types);
         Ok(outputs.into_iter().map(|id| emitter.value(id)).collect())
     }

@@ -182,6 +182,9 @@ impl Builder {
         if self.keeps_float64(x.dtype) || self.keeps_float64(to) {
             return self.cast_float64(x, to);
         }
+        if let Some(chosen) = self.choose_after_cast(x, to) {
+            return chosen;
+        }
         let (wide, carrier) = (self.carried(x)?, self.carrier(to)?);
         let native = |x: &Value, to: DType| match x.dtype == to {
             true => Ok(x.clone()),

@@ -13,6 +13,7 @@ use trtforge_layers::{
 };
 use trtforge_tensor::{Atom, Bounds, DType, Dim, Symbol, Tensor};
 
+use crate::regions::OpenRegion;
 use crate::value::{Content, MAX_SHAPE_ELEMENTS};
 use crate::{Error, Result, Value};
 
@@ -161,6 +162,36 @@ impl Emitter {
         self.append(kind, inputs, types)
     }
 
+    /// A layer that reads nothing of a branch is computed before it, where a lookup's indices may be
+    /// out of range. So they enter each open conditional first, unless the result may be a shape.
+    pub fn keep_in_branches(
+        &mut self,
+        kind: &LayerKind,
+        inputs: &mut [Option<TensorId>],
+        results: &[TensorType],
+        open: &[OpenRegion],
+    ) {
+        if self.is_sketch || !matches!(kind, LayerKind::Gather { .. } | LayerKind::Scatter { .. }) {
+            return;
+        }
+        let result = &results[0];
+        let is_small = result
+            .fixed_shape()
+            .is_some_and(|shape| shape.iter().product::<usize>() <= MAX_SHAPE_ELEMENTS);
+        let may_be_shape = is_small
+            && result.dtype.is_integer()
+            && inputs.iter().flatten().all(|&id| self.is_from_shapes(id));
+        for branch in open.iter().filter(|open| !open.is_loop && !may_be_shape) {
+            let is_inside =
+                |id: &TensorId| self.last_boundary[id.index()] >= Some(branch.first_layer);
+            if let Some(indices) = inputs[1].filter(|_| !inputs.iter().flatten().any(is_inside)) {
+                let (kind, ty) =
+                    (LayerKind::ConditionalInput(branch.region), self.network[indices].clone());
+                inputs[1] = Some(self.append(kind, vec![Some(indices)], vec![ty])[0]);
+            }
+        }
+    }
+
     /// Adds a layer with one output and no shape input, exactly as given.
     pub fn emit(&mut self, kind: LayerKind, inputs: &[TensorId]) -> Result<TensorId> {
         let operand =
@@ -224,6 +255,16 @@ impl Emitter {
 
     pub fn known_elements(&self, id: TensorId) -> Option<Vec<Dim>> {
         self.elements.get(&id).cloned()
+    }
+
+    /// The same, or the elements of a constant.
+    pub fn shape_elements(&self, id: TensorId) -> Option<Vec<Dim>> {
+        match &self.network.layers[self.producer(id)?].kind {
+            LayerKind::Constant(tensor) => {
+                Some(tensor.to_i64().iter().map(|&number| number.into()).collect())
+            }
+            _ => self.known_elements(id),
+        }
     }
 
     pub fn remember_elements(&mut self, id: TensorId, elements: Vec<Dim>) {

@@ -10,7 +10,7 @@ mod workarounds;
 
 use std::collections::BTreeMap;
 
-use trtforge_layers::{Malformed, Network, Target, UnsupportedType};
+use trtforge_layers::{Malformed, Network, Release, Target, UnsupportedType};
 
 use trtforge_tensor::DType;
 
@@ -74,6 +74,11 @@ pub fn run(network: &mut Network, options: &Options) -> Result<Report, PassError
         pass(network, "folding scales", fusion::fold_scales)?;
         pass(network, "merging projections", fusion::merge_projections)?;
     }
+    if *is_plain || target.release != Release::Enterprise11 {
+        pass(network, "widening deconvolutions", workarounds::widen_bfloat16_deconvolutions)?;
+        pass(network, "separating shared inputs", workarounds::separate_shared_inputs)?;
+    }
+    pass(network, "writing Elu as Selu", workarounds::write_elu_as_selu)?;
     ports::check(network, port_types)?;
     pass(network, "casting inputs and outputs", |network| ports::retype(network, port_types))?;
     target.check_types(network)?;

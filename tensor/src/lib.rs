@@ -5,11 +5,13 @@ mod dim;
 mod dtype;
 mod minifloat;
 mod tensor;
+mod threads;
 
 pub use dim::{Atom, Bounds, Dim, Symbol, Term};
 pub use dtype::{DType, Element};
 pub use minifloat::Minifloat;
 pub use tensor::{Tensor, TensorError};
+pub use threads::with_threads;
 
 use std::fmt;
 

@@ -121,6 +121,11 @@ impl Tensor {
         assert_eq!(self.len(), shape.iter().product::<usize>(), "a reshape keeps the volume");
         Self { dtype: self.dtype, shape: shape.to_vec(), data: self.data.clone() }
     }
+
+    /// The same elements in memory of their own. A clone shares them, and may keep a whole file mapped.
+    pub fn copied(&self) -> Self {
+        Self { data: self.data.to_vec().into(), ..self.clone() }
+    }
 }
 
 /// Bit-for-bit equality, so a NaN equals itself and 0.0 differs from -0.0.

@@ -14,11 +14,11 @@ fn conditional(op: &Op, b: &Builder) -> Result<Vec<Value>> {
     if let Some(known) = condition.as_number() {
         return op.convert_graph(if known != 0.0 { then } else { otherwise }, &[], &as_is);
     }
-    let branch = b.branch(&condition)?;
-    let side = |name: &str, graph: &Graph| {
+    let mut branch = b.branch(&condition)?;
+    let mut side = |holds: bool, name: &str, graph: &Graph| {
         // A branch may be invalid for input shapes that never select it, while the model is still
         // valid. So the error declines the node instead of rejecting the model.
-        match op.convert_graph(graph, &[], &|captured| branch.enter(captured)) {
+        match branch.side(holds, |enter| op.convert_graph(graph, &[], enter)) {
             Err(Error::Invalid(reason)) => {
                 decline!(
                     "`{name}` cannot run for any of the inputs' shapes, and an engine needs both branches: {reason}"
@@ -27,7 +27,8 @@ fn conditional(op: &Op, b: &Builder) -> Result<Vec<Value>> {
             results => results,
         }
     };
-    let (then, otherwise) = (side("then_branch", then)?, side("else_branch", otherwise)?);
+    let (then, otherwise) =
+        (side(true, "then_branch", then)?, side(false, "else_branch", otherwise)?);
     branch.join(&then, &otherwise)
 }
 

@@ -37,7 +37,7 @@ fn float_steps(b: &Builder, [start, limit, delta]: [&Value; 3]) -> Result<Value>
     let span = b.sub(limit, start)?;
     let quotient = b.div(&span, delta)?;
     if start.is_all(0.0) && delta.as_number().is_some_and(|step| step.abs().log2().fract() == 0.0) {
-        return b.ceil(&quotient);
+        return b.cast(&b.ceil(&quotient)?, DType::Int64);
     }
     // The count is `nearest` or `nearest + 1`, depending on the exact sign of
     // `limit - start - nearest * delta`. Knuth's two-sum recovers the subtraction's rounding error,
@@ -58,7 +58,7 @@ fn float_steps(b: &Builder, [start, limit, delta]: [&Value; 3]) -> Result<Value>
         }
     }
     let falls_short = b.greater(b.div(b.add(rest, rounded_off)?, delta)?, 0)?;
-    b.select(&falls_short, b.add(&nearest, 1)?, &nearest)
+    b.add(b.cast(&nearest, DType::Int64)?, b.cast(&falls_short, DType::Int64)?)
 }
 
 fn range(op: &Op, b: &Builder) -> Result<Value> {
@@ -76,7 +76,7 @@ fn range(op: &Op, b: &Builder) -> Result<Value> {
     let (start, limit, delta) = (scalar(0)?, scalar(1)?, scalar(2)?);
     require!(!delta.is_all(0.0), "the step is zero");
     let count = match start.dtype().is_float() {
-        true => b.element(&b.cast(&float_steps(b, [&start, &limit, &delta])?, DType::Int64)?)?,
+        true => b.element(&float_steps(b, [&start, &limit, &delta])?)?,
         false => (b.element(&limit)? - b.element(&start)?).ceil_div(b.element(&delta)?),
     };
     let shape = Value::from_dims(&[count.max(0)]);

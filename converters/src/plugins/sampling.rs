@@ -47,15 +47,30 @@ fn deformable_attention(op: &Op, s: &Standard) -> Result<Value> {
     b.move_axis(&b.reshape(&total, &[batch, heads, width, queries])?, 3, 1)
 }
 
+/// Which axis comes first in the stride, the padding and the dilation.
+#[derive(Clone, Copy, PartialEq)]
+enum First {
+    /// As in PyTorch, which OpenMMLab's nodes are exported from.
+    Height,
+    /// As NVIDIA's plugin reads them.
+    Width,
+}
+
 /// The inputs are the data, the offsets, the mask if `is_modulated`, the kernel and the bias.
-fn deformable_convolution(is_modulated: bool) -> impl Fn(&Op, &Standard) -> Result<Value> {
+fn deformable_convolution(
+    is_modulated: bool,
+    first: First,
+) -> impl Fn(&Op, &Standard) -> Result<Value> {
     move |op, s| {
         op.ignore(&["im2col_step", "bias"]);
         let pair = |name: &str, default: usize| match op.attribute_or(name, vec![default])?[..] {
             [both] => Ok(vec![both; 2]),
+            [columns, rows] if first == First::Width => Ok(vec![rows, columns]),
             [rows, columns] => Ok(vec![rows, columns]),
             // mmdeploy repeats each amount of padding.
-            [rows, after, columns, beside] if (rows, columns) == (after, beside) => {
+            [rows, after, columns, beside]
+                if first == First::Height && (rows, columns) == (after, beside) =>
+            {
                 Ok(vec![rows, columns])
             }
             _ => invalid!(
@@ -109,13 +124,13 @@ fn roi_align(op: &Op, s: &Standard) -> Result<Value> {
 pub fn table() -> Vec<Converter> {
     vec![
         plugin(OPENMMLAB, "grid_sampler", grid_sampler),
-        plugin(OPENMMLAB, "MMCVDeformConv2d", deformable_convolution(false)),
-        plugin(OPENMMLAB, "MMCVModulatedDeformConv2d", deformable_convolution(true)),
+        plugin(OPENMMLAB, "MMCVDeformConv2d", deformable_convolution(false, First::Height)),
+        plugin(OPENMMLAB, "MMCVModulatedDeformConv2d", deformable_convolution(true, First::Height)),
         plugin(OPENMMLAB, "MMCVMultiScaleDeformableAttention", |op, s| {
             s.b.merge_axes(&deformable_attention(op, s)?, 2..4)
         }),
         plugin(OPENMMLAB, "MMCVRoiAlign", roi_align),
-        plugin(TENSORRT, "ModulatedDeformConv2d", deformable_convolution(true)),
+        plugin(TENSORRT, "ModulatedDeformConv2d", deformable_convolution(true, First::Width)),
         plugin(TENSORRT, "MultiscaleDeformableAttnPlugin_TRT", deformable_attention),
     ]
 }

@@ -76,14 +76,24 @@ pub fn gather(
     }
 }
 
-pub fn scatter(inputs: &Inputs, mode: ScatterMode, axis: usize) -> Result<Tensor> {
-    let (data, indices, updates) = (&inputs[0], &inputs[1], &inputs[2]);
-    let (matrix, rows) = match mode {
+/// Reshapes `data` to a matrix, and finds the row that each update goes to.
+pub fn scatter_targets(
+    data: &Tensor,
+    indices: &Tensor,
+    mode: ScatterMode,
+    axis: usize,
+) -> (Tensor, Vec<Option<usize>>) {
+    match mode {
         ScatterMode::Element => {
             (data.reshaped(&[data.len(), 1]), element_positions(data.shape(), indices, axis))
         }
         ScatterMode::Nd => tuple_rows(data, indices, 0),
-    };
+    }
+}
+
+pub fn scatter(inputs: &Inputs, mode: ScatterMode, axis: usize) -> Result<Tensor> {
+    let (data, updates) = (&inputs[0], &inputs[2]);
+    let (matrix, rows) = scatter_targets(data, &inputs[1], mode, axis);
     let size = matrix.shape()[1] * data.dtype().bits() / 8;
     let mut result = data.bytes().to_vec();
     for (update, row) in rows.into_iter().enumerate() {

@@ -5,7 +5,7 @@ mod attention;
 mod convolution;
 mod elementwise;
 pub mod float64;
-mod indexing;
+pub mod indexing;
 mod matrix;
 pub mod movement;
 mod quantize;

@@ -135,13 +135,9 @@ impl Buffers<'_> {
         b.sample(&buffer, &spans, mode, (mode == SampleMode::Fill).then_some(&fill))
     }
 
-    /// The indices of padding may be beyond the end. TensorRT allows that, and ONNX does not.
+    /// The indices of padding may be beyond the end, which is an error in ONNX and in the evaluator.
     fn gather_with_padding(&self, buffer: &Value, indices: &Value, axis: usize) -> Result<Value> {
-        let b = self.b;
-        match b.parser() {
-            Some(_) => b.gather(buffer, &b.clamp(indices, 0, &buffer.shape[axis] - 1)?, axis),
-            None => b.gather(buffer, indices, axis),
-        }
+        self.b.gather(buffer, &self.b.clamp(indices, 0, &buffer.shape[axis] - 1)?, axis)
     }
 
     /// Gathers along an axis that holds `length` elements, and reads beyond them as a slice would.
@@ -207,10 +203,7 @@ impl Buffers<'_> {
             unreachable!("it is a gather")
         };
         let mut buffer = self.buffer(data)?;
-        // TensorRT does not define a negative index into a dynamic axis, and padding can be negative.
-        let needs_valid = buffer.ty().fixed_shape().is_none() || self.b.parser().is_some();
-        let masks = if needs_valid { indices.rank() } else { 0 };
-        let places = self.masked(indices, 0..masks, 0)?;
+        let places = self.masked(indices, 0..indices.rank(), 0)?;
         let shared = if mode == GatherMode::Element { data.rank() } else { batch_dims };
         for other in (0..shared).filter(|&other| mode == GatherMode::Nd || other != axis) {
             buffer = self.resized_along(&buffer, other, &places.shape[other])?;
@@ -218,7 +211,7 @@ impl Buffers<'_> {
         self.b.layer(kind, &[&buffer, &places])
     }
 
-    /// The updates that are padding go to a spare position at the end of the axis, which is cut off.
+    /// The updates that are padding go, as zeros, to a spare position at the end of the axis, which is cut off.
     pub(super) fn scatter(
         &self,
         mode: ScatterMode,
@@ -237,12 +230,11 @@ impl Buffers<'_> {
                 sizes[other] = sizes[other].max(&updated[other]);
             }
         }
-        if indices.shape.iter().any(|dim| self.is_padded(dim)) {
-            sizes[axis] = &sizes[axis] + 1;
-        }
+        let has_spare = indices.shape.iter().any(|dim| self.is_padded(dim));
+        sizes[axis] = &sizes[axis] + i64::from(has_spare);
+        let updates = self.masked(updates, (0..updates.rank()).filter(|_| has_spare), 0)?;
         let places = self.masked(indices, 0..indices.rank(), b.cast(&spare, indices.dtype)?)?;
-        let operands =
-            [b.resized(&buffer, &sizes)?, places, b.resized(&self.buffer(updates)?, &updated)?];
+        let operands = [b.resized(&buffer, &sizes)?, places, b.resized(&updates, &updated)?];
         if operands[1].volume() == 0 {
             return Ok(buffer);
         }

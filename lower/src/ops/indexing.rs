@@ -207,8 +207,8 @@ impl Builder {
         )
     }
 
-    /// Gathers slices along an axis. TensorRT reads zero for an index out of range, and accepts a
-    /// negative index only if the dimension is fixed; see [`Builder::from_start`].
+    /// Gathers slices along an axis. Indices must be in range, and may be negative only if the
+    /// dimension is fixed; see [`Builder::from_start`].
     pub fn gather(&self, x: &Value, indices: &Value, axis: usize) -> Result<Value> {
         self.layer(
             LayerKind::Gather { mode: GatherMode::Default, axis, batch_dims: 0 },

@@ -88,14 +88,23 @@ impl Builder {
         exclusive: bool,
         reverse: bool,
     ) -> Result<Value> {
-        // Two cumulative layers on one input with different axes are reported to give wrong
-        // results, so every one runs along the last axis, of a transposed input if need be.
-        let last = x.rank().saturating_sub(1);
-        let moved = self.move_axis(x, axis, last)?;
-        let sums = self.layer(
-            LayerKind::Cumulative { exclusive, reverse },
-            &[&moved, &Value::from_dim(last)],
-        )?;
+        // Two cumulative layers on one input are reported to give one result, whatever their axes and
+        // directions. So all are alike: forward, inclusive, and along the last axis.
+        require!(axis < x.rank(), "{x} has no axis {axis}");
+        if reverse {
+            let sums = self.cumulative_sum(&self.reverse(x, axis)?, axis, exclusive, false)?;
+            return self.reverse(&sums, axis);
+        }
+        let x = &if exclusive { self.shift(x, axis, 1, 0)? } else { x.clone() };
+        if self.parser().is_some_and(|parser| !parser.has_cumulative()) {
+            let wide =
+                if x.dtype.is_float() && x.dtype.bits() < 32 { DType::Float32 } else { x.dtype };
+            let add = |partial: &Value, earlier: &Value, _| self.add(partial, earlier);
+            return self.cast(&self.prefix_scan(&self.cast(x, wide)?, axis, 0.0, add)?, x.dtype);
+        }
+        let (last, kind) =
+            (x.rank() - 1, LayerKind::Cumulative { exclusive: false, reverse: false });
+        let sums = self.layer(kind, &[&self.move_axis(x, axis, last)?, &Value::from_dim(last)])?;
         self.move_axis(&sums, last, axis)
     }
 

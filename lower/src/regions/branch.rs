@@ -2,8 +2,9 @@
 
 use rustc_hash::FxHashMap;
 use trtforge_layers::{LayerKind, Region, SampleMode};
-use trtforge_tensor::Dim;
+use trtforge_tensor::{Dim, Symbol};
 
+use super::witness::substituted;
 use crate::value::Content;
 use crate::{Builder, Result, Span, Value, require};
 
@@ -13,6 +14,8 @@ pub struct Branch<'b> {
     pub(crate) region: Region,
     pub(crate) condition: Value,
     pub(crate) first_layer: usize,
+    /// The symbols that a branch has in place of the model's, with those; see [`Branch::side`].
+    pub(super) stand_ins: Vec<(Symbol, Dim)>,
 }
 
 impl Drop for Branch<'_> {
@@ -31,6 +34,7 @@ impl Builder {
             region: self.open_region(false).region,
             condition,
             first_layer: 0,
+            stand_ins: Vec::new(),
         };
         self.layer_outputs(LayerKind::Condition(branch.region), &[Some(&tested)])?;
         let mut emitter = self.emitter.borrow_mut();
@@ -84,7 +88,8 @@ impl Branch<'_> {
         );
         let b = self.builder;
         let lengths = |(x, y): (&Value, &Value)| -> Vec<_> {
-            x.shape.iter().zip(y.shape()).map(|(a, b)| [a.clone(), b.clone()]).collect()
+            let when_taken = |dim| substituted(dim, &self.stand_ins);
+            x.shape.iter().zip(y.shape()).map(|(a, b)| [a, b].map(when_taken)).collect()
         };
         let shapes: Vec<_> = then.iter().zip(otherwise).map(lengths).collect();
         // A dimension that data decides within a branch leaves it as one more result.

@@ -1,7 +1,7 @@
 //! Loops.
 
 use trtforge_layers::{LayerKind, LoopOutput, Operand, Region, TripLimit, infer};
-use trtforge_tensor::{Dim, Symbol};
+use trtforge_tensor::{Bounds, Dim, Symbol};
 
 use crate::{Builder, Error, Result, Value, decline, require};
 
@@ -88,7 +88,13 @@ impl Loop<'_> {
             let value_of = |_: &Symbol| length;
             now.evaluate(&value_of) == next.evaluate(&value_of)
         };
-        now == next || (self.can_check(now, next) && [2, 3, 7, 64, 1001].into_iter().all(agree_at))
+        // A window or a least length shows at one end of the range, and rounding in between.
+        let bounds: Vec<_> =
+            [now, next].into_iter().flat_map(Dim::symbols).map(|s| s.bounds()).collect();
+        let least = bounds.iter().map(|bounds| bounds.min).fold(1, i64::max);
+        let most = bounds.iter().map(|bounds| bounds.max).fold(Bounds::LENGTH.max, i64::min);
+        let mut lengths = [least, 2, 3, 7, 64, 1001, most].into_iter();
+        now == next || (self.can_check(now, next) && lengths.all(agree_at))
     }
 
     /// Whether two dimensions may be equal, and both follow from the inputs' shapes.

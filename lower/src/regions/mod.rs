@@ -4,6 +4,7 @@ mod branch;
 mod either;
 mod growth;
 mod loops;
+mod witness;
 
 use trtforge_layers::Region;
 

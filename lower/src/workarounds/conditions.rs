@@ -1,10 +1,12 @@
 //! With dynamic shapes, the builder fails on a conditional if it finds the condition to be constant
 //! ("def_tactic_desc"). So conditions are folded first.
 
-use trtforge_layers::{ElementWiseOperation, TripLimit};
+use trtforge_layers::{ElementWiseOperation, LayerKind, TripLimit};
 use trtforge_tensor::DType;
 
 use crate::{Builder, Result, Value};
+
+const MOST_LAYERS_AFTER_SELECT: usize = 3;
 
 impl Builder {
     /// Folds `false and x`, and `true or x`.
@@ -57,6 +59,41 @@ impl Builder {
             true => self.through_loop(condition),
             false => Ok(condition.clone()),
         }
+    }
+
+    /// The builder fails on a shape that is a comparison of floats cast to integers ("less_f"), and may
+    /// fail on one that is a Select of floats ("Fp shape input"). A Select of integers replaces the
+    /// first, and in the plainest lowering the second.
+    pub(crate) fn choose_after_cast(&self, x: &Value, to: DType) -> Option<Result<Value>> {
+        let is_from_shapes = self.emitter.borrow().is_from_shapes(x.tensor_id()?);
+        (is_from_shapes && to.is_integer()).then_some(())?;
+        if x.dtype == DType::Bool && x.volume() == 1 {
+            return Some(self.select(x, Value::number(to, 1.0), Value::number(to, 0.0)));
+        }
+        self.lowering.is_plain.then_some(())?;
+        let [condition, then, otherwise] = self.choices_of(x, MOST_LAYERS_AFTER_SELECT)?;
+        Some(
+            self.cast(&then, to)
+                .and_then(|then| self.select(&condition, then, self.cast(&otherwise, to)?)),
+        )
+    }
+
+    /// A condition, and what `x` is if that holds and if not. `x` is at most `depth` elementwise layers
+    /// after a Select of floats.
+    fn choices_of(&self, x: &Value, depth: usize) -> Option<[Value; 3]> {
+        let (kind, mut inputs) = self.producer(x).filter(|_| x.dtype == DType::Float32)?;
+        match kind {
+            LayerKind::Select => return inputs.try_into().ok(),
+            LayerKind::ElementWise(_) | LayerKind::Unary(_) if depth > 0 => {}
+            _ => return None,
+        }
+        let chosen = |(at, input)| Some((at, self.choices_of(input, depth - 1)?));
+        let (at, [condition, then, otherwise]) = inputs.iter().enumerate().find_map(chosen)?;
+        let [then, otherwise] = [then, otherwise].map(|choice| {
+            inputs[at] = choice;
+            self.layer(kind.clone(), &inputs.iter().collect::<Vec<_>>()).ok()
+        });
+        Some([condition, then?, otherwise?])
     }
 
     /// Clamps a dimension that data decides, since the bound that the builder infers for it

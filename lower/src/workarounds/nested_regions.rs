@@ -84,7 +84,7 @@ impl Branch<'_> {
 
     /// The sorted indices of the layers that `results` need, among those added since the
     /// conditional began.
-    fn layers_needed_by(&self, results: &[Value]) -> Vec<usize> {
+    pub(crate) fn layers_needed_by(&self, results: &[Value]) -> Vec<usize> {
         let emitter = self.builder.emitter.borrow();
         let layers = &emitter.network.layers;
         let (mut needed, mut regions) = (FxHashSet::default(), FxHashSet::default());

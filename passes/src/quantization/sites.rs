@@ -60,9 +60,8 @@ impl Sites {
         let origins = Origins::of(network);
         let layers = network.layers.par_iter().enumerate();
         let layers = layers.filter(|(_, layer)| !pinned.contains(&*layer.source));
-        Self(
-            layers.filter_map(|(index, layer)| Site::of(network, index, layer, &origins)).collect(),
-        )
+        let sites = layers.filter_map(|(index, layer)| Site::of(network, index, layer, &origins));
+        Self(trtforge_tensor::with_threads(|| sites.collect()))
     }
 }
 

@@ -1,12 +1,19 @@
 //! The builder folds the constants that follow a convolution into it. It crashes on a quotient
 //! before a product, and fails on many constants after a 1D convolution ("nbdims_bias", "is_const",
 //! "mask_dimensions"). One factor and then one term for each channel of an image always build.
+//!
+//! A large term may cancel most of the convolution's result, as in `(x - 1000) / 3`. Combining would
+//! round it before it does. Such steps stay as they are, and are hidden from the builder's folding.
 
 use trtforge_layers::ElementWiseOperation::{Div, Prod, Sub, Sum};
 use trtforge_layers::{ElementWiseOperation, Layer, LayerKind, Network, Shuffle, TensorId};
 use trtforge_tensor::Tensor;
 
 use crate::edit::Editor;
+
+/// The largest term that is combined with later steps, in float32 and in 16 bits. Its rounding error
+/// stays far below the tolerance for results of size 1.
+const LARGEST_MOVED_TERMS: [f64; 2] = [256.0, 4.0];
 
 /// An operation with a constant, as `x · factor + term` for each channel.
 struct Step {
@@ -37,7 +44,7 @@ pub(crate) fn combine_convolution_constants(network: &mut Network) -> bool {
             return None;
         }
         let (mut steps, mut squeeze) = (vec![editor.step(last)?], None);
-        let mut image = steps[0].x;
+        let (mut image, mut chain) = (steps[0].x, vec![(last.clone(), steps[0].x)]);
         loop {
             let layer = editor.sole_producer(image)?;
             image = match layer.kind {
@@ -56,16 +63,35 @@ pub(crate) fn combine_convolution_constants(network: &mut Network) -> bool {
                     steps.last()?.x
                 }
             };
+            chain.push((layer.clone(), image));
         }
         steps.reverse();
         let operations: Vec<_> = steps.iter().map(|step| step.operation).collect();
         if squeeze.is_none() && matches!(operations[..], [_] | [Prod, Sum]) {
             return None;
         }
-        let result = editor.combined(image, &steps)?;
+        let Some(result) = editor.combined(image, &steps) else {
+            let hidden = editor.opaque_copy(image);
+            return Some(chain.iter().rev().fold(hidden, |x, (layer, input)| {
+                editor.repeat(layer, usize::from(layer.inputs[0] != Some(*input)), x)
+            }));
+        };
         let is_image = editor.shape(result) == editor.shape(last.outputs[0]);
         Some(if is_image { result } else { editor.repeat(&squeeze?, 0, result) })
     })
+}
+
+/// Of the terms that another step follows, in the units of the convolution's result and of the last
+/// step's.
+fn largest_moved_term(steps: &[Step], channel: usize) -> f64 {
+    let factor =
+        |steps: &[Step]| steps.iter().map(|step| step.factors[channel].abs()).product::<f64>();
+    let sizes = (1..steps.len()).flat_map(|count| {
+        let ((before, after), term) =
+            (steps.split_at(count), steps[count - 1].terms[channel].abs());
+        [term / factor(before), term * factor(after)]
+    });
+    sizes.fold(0.0, f64::max)
 }
 
 impl Editor<'_> {
@@ -89,9 +115,12 @@ impl Editor<'_> {
         Some(Step { x, operation, factors: each(factors), terms: each(terms) })
     }
 
-    /// `None` if a combined constant overflows its type, or a factor loses digits to underflow.
+    /// `None` if a combined constant overflows its type, a factor loses digits to underflow, or a term
+    /// may cancel.
     fn combined(&mut self, image: TensorId, steps: &[Step]) -> Option<TensorId> {
         let (ty, channels) = (self.network[image].clone(), steps[0].factors.len());
+        let largest = LARGEST_MOVED_TERMS[usize::from(ty.dtype.bits() < 32)];
+        (0..channels).all(|channel| largest_moved_term(steps, channel) <= largest).then_some(())?;
         let (mut factors, mut terms) = (vec![1.0; channels], vec![0.0; channels]);
         for step in steps {
             for channel in 0..channels {

@@ -6,9 +6,24 @@
 //! `products_with_shared_weights` and `scaled_convolution`.
 
 mod convolution_constants;
+mod layer_forms;
 mod region_outputs;
+mod shared_inputs;
 mod shared_weights;
 
+use trtforge_layers::{LayerKind, TensorId, UnaryOperation};
+
+use crate::edit::Editor;
 pub(crate) use convolution_constants::combine_convolution_constants;
+pub(crate) use layer_forms::{widen_bfloat16_deconvolutions, write_elu_as_selu};
 pub(crate) use region_outputs::{copy_repeated_branch_results, separate_region_outputs};
+pub(crate) use shared_inputs::separate_shared_inputs;
 pub(crate) use shared_weights::copy_shared_weights;
+
+impl Editor<'_> {
+    /// The same values, bit for bit, in a tensor that the builder neither takes for `x` nor folds
+    /// constants across.
+    fn opaque_copy(&mut self, x: TensorId) -> TensorId {
+        (0..2).fold(x, |x, _| self.add(LayerKind::Unary(UnaryOperation::Neg), &[x]))
+    }
+}

@@ -250,6 +250,9 @@ def deformable_convolution_plugin(d):
         "dilation": dilation.tolist(),
         "padding": padding.repeat(1 + (way == 2)).tolist(),
     }
+    if way == 0:
+        # NVIDIA's plugin takes the width first.
+        window = {name: pair[::-1] for name, pair in window.items()}
     plugin(d, operator, compute, *inputs, **window, **counts)
 
 
