@@ -46,7 +46,7 @@ const GRAPH_TOLERANCE: Tolerance = Tolerance { float32: 3e-4, least_size: 0.1 };
 fn main() {
     let trials = match std::env::var_os("TRTFORGE_TEST_CASES").map(PathBuf::from) {
         #[cfg(gpu)]
-        Some(root) if gpu::is_stand_in() => gpu::trials(&root),
+        Some(root) if gpu::is_stand_in() || !root.exists() => gpu::trials(&root),
         Some(root) => all_trials(&root),
         None => vec![
             Trial::test("cases", || Err("run `cargo xtask test`, which writes the cases".into()))
@@ -64,6 +64,7 @@ fn all_trials(root: &Path) -> Vec<Trial> {
         for_each_case(root, "data_graphs", "", data_graph),
         for_each_case(root, "exact", "", random_case),
         for_each_case(root, "workarounds", "", builds_in_both_precisions),
+        for_each_case(root, "questions", "", builds_in_both_precisions),
         for_each_case(root, "half", "", needs_care_in_float16),
         for_each_case(root, "tensorflow", "", tensorflow::test),
         export::trials(root),
@@ -199,6 +200,8 @@ fn race_model(name: &str, case: Case) -> Result<()> {
         &(),
         &mut std::io::sink(),
     )?;
+    let half = case.model.files[0].path.with_file_name("model_fp16.onnx");
+    builder()?.parse_with_nvidia(&half)?.build(&options, &(), &mut std::io::sink())?;
     random_case(name, case)
 }
 

@@ -43,7 +43,10 @@ def main():
                 to, options.seed * options.graphs, options.graphs // 2, data_decides=True
             ),
         ),
-    } | {name: (seeded, written.writer(name)) for name in ("exact", "half", "workarounds")}
+    } | {
+        name: (seeded, written.writer(name))
+        for name in ("exact", "half", "questions", "workarounds")
+    }
     for name, (recipe, write) in sets.items():
         digest = hashlib.sha256(recipe + onnx.__version__.encode()).hexdigest()
         stamp = options.folder / f"{name}.sha256"

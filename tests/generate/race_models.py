@@ -1,7 +1,9 @@
 """Small networks of common kinds, on which our engines are timed beside the parser's."""
 
 import numpy as np
+import onnx
 from draft import Length
+from onnxruntime.transformers.float16 import convert_float_to_float16
 from random_cases import write_case
 
 
@@ -49,3 +51,7 @@ def transformer(d, width=256, heads=4):
 def write_all(folder):
     for fill in (convolutional, transformer):
         write_case(folder / fill.__name__, fill, np.random.default_rng(0))
+        # The parser has no precision of its own, so its users convert the file.
+        model = onnx.load(folder / fill.__name__ / "model.onnx")
+        half = convert_float_to_float16(model, keep_io_types=True)
+        onnx.save(half, folder / fill.__name__ / "model_fp16.onnx")

@@ -5,6 +5,7 @@ mod commands;
 mod cupti;
 mod execution;
 mod race;
+mod sums;
 
 use std::path::Path;
 use std::process::Command;
@@ -31,7 +32,7 @@ const GPU_TOLERANCE: crate::case::Tolerance =
 const SAMPLING_TOLERANCE: crate::case::Tolerance =
     crate::case::Tolerance { float32: 0.1, least_size: 0.1 };
 
-const GROUPS: [&str; 14] = [
+const GROUPS: [&str; 15] = [
     "first_engine",
     "cupti",
     "execution",
@@ -44,6 +45,7 @@ const GROUPS: [&str; 14] = [
     "exact",
     "workarounds",
     "half",
+    "questions",
     "tensorflow",
     "race",
 ];
@@ -73,6 +75,10 @@ pub fn trials(root: &Path) -> Vec<Trial> {
         };
         return GROUPS.map(absent).into();
     }
+    let first = trial(format!("{}first_engine", prefix()), first_engine);
+    if !root.exists() {
+        return vec![first];
+    }
     let layers = sampler::each_alone().into_iter().map(|(name, network, options)| {
         trial(format!("{}layers::{name}", prefix()), move || layer(&network, options))
     });
@@ -87,7 +93,7 @@ pub fn trials(root: &Path) -> Vec<Trial> {
         !expectations(&folder).is_ok_and(|expected| expected.contains(&Expectation::Split))
     });
     let mut groups = vec![
-        vec![trial(format!("{}first_engine", prefix()), first_engine)],
+        vec![first],
         execution::trials(root),
         commands::trials(root),
         layers.collect(),
@@ -98,6 +104,10 @@ pub fn trials(root: &Path) -> Vec<Trial> {
         set("exact", |_, case| in_float32(&case)),
         set("workarounds", |_, case| in_float32(&case)),
         set("half", |_, case| in_16_bits(&case)),
+        set("questions", |_, case| {
+            in_float32(&case).and_then(|()| in_16_bits(&case).context("in float16"))
+        }),
+        sums::trials(),
         tensorflow,
     ];
     // The stand-in runs no kernel, and its times say nothing of an engine.
@@ -106,7 +116,8 @@ pub fn trials(root: &Path) -> Vec<Trial> {
         groups.push(vec![trial("stand_in::script".into(), move || script_answers_first(&root))]);
     } else {
         groups.push(vec![trial("gpu::cupti".into(), cupti::sees_a_known_kernel_and_copy)]);
-        groups.push(set("race", race::is_no_slower_than_the_parser));
+        groups.push(set("race", race::in_float32));
+        groups.push(for_each_case(root, "race", "gpu::race::float16::", race::in_float16));
     }
     groups.into_iter().flatten().collect()
 }
@@ -128,9 +139,17 @@ fn script_answers_first(cases: &Path) -> Result<()> {
         ("trtforge", env!("CARGO_BIN_EXE_trtforge").into()),
         ("cases", cases.canonicalize()?),
     ];
-    files
-        .iter()
-        .try_for_each(|(name, file)| std::os::unix::fs::symlink(file, folder.path().join(name)))?;
+    let link = |(name, file): &(&str, std::path::PathBuf)| {
+        std::os::unix::fs::symlink(file, folder.path().join(name))
+    };
+    files[..2].iter().try_for_each(link)?;
+    let alone = Command::new(folder.path().join("run.sh")).output()?;
+    let printed = String::from_utf8(alone.stdout)?;
+    ensure!(
+        alone.status.success() && printed.starts_with("ANSWER: this TensorRT runs"),
+        "{printed}"
+    );
+    files[2..].iter().try_for_each(link)?;
     for (failing, answer, passed) in [
         ("", "runs on this GPU, with the target `current`", 1),
         ("buildForCurrent", "runs on this GPU, with the target `default`", 1),
@@ -192,6 +211,11 @@ fn compiled(case: &Case) -> Result<Segment> {
     case.compile(case.profile()?)?.map_err(|refusal| anyhow!(refusal))
 }
 
+fn compiled_in_float16(case: &Case) -> Result<Segment> {
+    let settings = Settings { precision: Precision::Fp16, ..Settings::default() };
+    Ok(case.compile_with(settings, case.profile()?)?.segments()[0].clone())
+}
+
 fn in_float32(case: &Case) -> Result<()> {
     matches_the_evaluator(case, compiled(case)?, |actual, expected| {
         compare(actual, expected, GPU_TOLERANCE)
@@ -200,9 +224,7 @@ fn in_float32(case: &Case) -> Result<()> {
 
 /// A GPU may round inside a layer, so these are judged as `verify` judges them.
 fn in_16_bits(case: &Case) -> Result<()> {
-    let settings = Settings { precision: Precision::Fp16, ..Settings::default() };
-    let compiled = case.compile_with(settings, case.profile()?)?.segments()[0].clone();
-    matches_the_evaluator(case, compiled, |actual, expected| {
+    matches_the_evaluator(case, compiled_in_float16(case)?, |actual, expected| {
         let difference = Tolerance::of(&case.model, DType::Float16).compare(actual, expected);
         difference.is_tolerated().then_some(()).with_context(|| difference.to_string())
     })

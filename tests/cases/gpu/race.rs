@@ -3,9 +3,10 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use trtforge::Segment;
 use trtforge::profiler::Summary;
 
-use super::{compiled, engine, load, plan, runner};
+use super::{compiled, compiled_in_float16, engine, load, plan, runner};
 use crate::builder;
 use crate::case::Case;
 
@@ -13,12 +14,30 @@ const SLOWEST_RATIO: f64 = 1.03;
 const WARM_UP: Duration = Duration::from_secs(2);
 const ITERATIONS: usize = 500;
 
-pub fn is_no_slower_than_the_parser(name: &str, case: Case) -> Result<()> {
-    let compiled = compiled(&case)?;
-    let options = compiled.build_options(&Default::default());
+pub fn in_float32(name: &str, case: Case) -> Result<()> {
+    is_no_slower_than_the_parser(name, &case, compiled(&case)?, "model.onnx")
+}
+
+/// The parser gets the file that ONNX Runtime's converter writes, with float32 inputs and outputs.
+pub fn in_float16(name: &str, case: Case) -> Result<()> {
+    let name = format!("{name} in float16");
+    is_no_slower_than_the_parser(&name, &case, compiled_in_float16(&case)?, "model_fp16.onnx")
+}
+
+fn is_no_slower_than_the_parser(
+    name: &str,
+    case: &Case,
+    compiled: Segment,
+    file: &str,
+) -> Result<()> {
+    let (options, path) = (
+        compiled.build_options(&Default::default()),
+        case.model.files[0].path.with_file_name(file),
+    );
+    ensure!(path.exists(), "the parser needs {}", path.display());
     let engines = [
         engine(&compiled.network, options.clone())?,
-        load(&plan(&builder()?.parse_with_nvidia(&case.model.files[0].path)?, options)?)?,
+        load(&plan(&builder()?.parse_with_nvidia(&path)?, options)?)?,
     ];
     let mut runners = [runner(&engines[0])?, runner(&engines[1])?];
     let largest =
