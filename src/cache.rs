@@ -10,6 +10,7 @@ use bytes::Bytes;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use trtforge_layers::Network;
+use trtforge_tensor::with_threads;
 
 use crate::{CacheSettings, OutputFile};
 
@@ -30,13 +31,17 @@ impl CacheKey {
         for network in networks {
             // The outline has the size of each weight, so the weights need no separators.
             hasher.update(&postcard::to_stdvec(&network.outline()).expect("it is plain data"));
-            network.weights().for_each(|tensor| _ = hasher.update_rayon(tensor.bytes()));
+            network
+                .weights()
+                .for_each(|tensor| with_threads(|| _ = hasher.update_rayon(tensor.bytes())));
         }
         Self(hasher.finalize())
     }
 
     fn checksum(self, contents: &[u8]) -> blake3::Hash {
-        blake3::Hasher::new_keyed(self.0.as_bytes()).update_rayon(contents).finalize()
+        with_threads(|| {
+            blake3::Hasher::new_keyed(self.0.as_bytes()).update_rayon(contents).finalize()
+        })
     }
 }
 
@@ -79,7 +84,8 @@ impl<'f> Cache<'f> {
     pub fn put(&self, key: CacheKey, contents: &[u8]) -> io::Result<()> {
         let _span = tracing::debug_span!("write cache").entered();
         if (contents.len() as u64) < self.largest_bytes {
-            OutputFile::write(&self.path(key), &[contents, key.checksum(contents).as_bytes()])
+            OutputFile::create_private(&self.path(key))
+                .and_then(|file| file.commit_with(&[contents, key.checksum(contents).as_bytes()]))
                 .map_err(io::Error::other)?;
         }
         self.evict()

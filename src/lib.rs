@@ -56,6 +56,7 @@ mod quantize;
 pub mod report;
 #[cfg(gpu)]
 mod requirements;
+mod samples;
 mod session;
 mod settings;
 mod shapes;
@@ -70,7 +71,9 @@ pub use compile::{Compiled, Compiler, Opened, Output, Segment};
 pub use doctor::diagnose;
 pub use error::{Error, PortRefusal, Refused, Result, Setting};
 pub use export::Exported;
-pub use files::{FileClaims, OutputFile, TensorFiles, TensorFormat, read_inputs, read_outputs};
+pub use files::{
+    FileClaims, OutputFile, ScratchFolder, TensorFiles, TensorFormat, read_inputs, read_outputs,
+};
 pub use observer::{Notice, Observer, Progress, Stage, StageCosts};
 pub use progress::ProgressBars;
 pub use session::{

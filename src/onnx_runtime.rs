@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::ffi::CString;
+use std::mem::ManuallyDrop;
 use std::panic::{self, AssertUnwindSafe};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock, Once};
@@ -101,9 +102,21 @@ pub enum Purpose {
 
 /// A model that ONNX Runtime has loaded.
 pub struct OrtModel {
-    session: ort::session::Session,
+    session: ManuallyDrop<ort::session::Session>,
     /// The session may read these in place, so they are dropped after it.
     _weights: Vec<Bytes>,
+    process: u32,
+}
+
+/// A forked child lacks the session's threads. It can run it, and would wait for ever to end them.
+impl Drop for OrtModel {
+    #[expect(unsafe_code)]
+    fn drop(&mut self) {
+        if self.process == std::process::id() {
+            // SAFETY: nothing uses it after this.
+            unsafe { ManuallyDrop::drop(&mut self.session) }
+        }
+    }
 }
 
 fn session_builder(purpose: Purpose) -> Result<SessionBuilder> {
@@ -155,10 +168,14 @@ fn add_external_files(builder: &mut SessionBuilder, files: &[(String, Bytes)]) -
 }
 
 impl OrtModel {
+    fn new(session: ort::session::Session, weights: Vec<Bytes>) -> Self {
+        Self { session: ManuallyDrop::new(session), _weights: weights, process: std::process::id() }
+    }
+
     pub fn open(path: &Path, purpose: Purpose) -> Result<Self> {
         let mut builder = session_builder(purpose)?;
         let session = without_panic(|| builder.commit_from_file(path))?.map_err(failed)?;
-        Ok(Self { session, _weights: Vec::new() })
+        Ok(Self::new(session, Vec::new()))
     }
 
     /// Loads the model from memory, so no copy of its weights reaches the disk. Only the inputs'
@@ -170,7 +187,7 @@ impl OrtModel {
         add_external_files(&mut builder, &files)?;
         let session =
             without_panic(|| builder.commit_from_memory(&exported.bytes()))?.map_err(failed)?;
-        Ok(Self { session, _weights: files.into_iter().map(|(_, data)| data).collect() })
+        Ok(Self::new(session, files.into_iter().map(|(_, data)| data).collect()))
     }
 
     /// The number of inputs that have no default.

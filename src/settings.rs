@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 use trtforge_formats::Selection;
 use trtforge_graph::Selector;
-use trtforge_layers::{TacticSource, Target};
+use trtforge_layers::{Network, TacticSource, Target};
 use trtforge_passes::quantization::{Format, Scheme};
 use trtforge_tensor::DType;
 
@@ -154,6 +154,21 @@ impl Settings {
             bad_setting!(ParserVersion, "nvfp4 needs TensorRT 10.8 or later");
         }
         Ok(())
+    }
+
+    /// Fails if a GPU that is named lacks the network's matmuls. With fallback, the build moves them out.
+    pub(crate) fn check_matmuls(&self, network: &Network) -> Result<()> {
+        let node =
+            self.target.float32_matmul_on_turing(network).filter(|_| self.fallback.is_none());
+        let Some(node) = node else { return Ok(()) };
+        let remedy = match self.precision.half_type() {
+            None => "use the precision fp16",
+            Some(_) => "fp16 keeps it in float32, so calibrate on samples, or leave out sm75",
+        };
+        bad_setting!(
+            Target,
+            "TensorRT-RTX has no float32 matmul on sm75, which node `{node}` needs; {remedy}"
+        )
     }
 
     /// The ranges that are given for dimensions that no input has.

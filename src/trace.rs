@@ -4,7 +4,8 @@ use std::path::Path;
 
 use trtforge_profiler::{Factories, Options, Run};
 
-use crate::{Error, OutputFile, Result};
+use crate::files::IS_READ;
+use crate::{Error, FileClaims, OutputFile, Result};
 
 /// Records until it is finished or dropped. The host's spans come from `tracing`, through
 /// [`profiler::host::layer`](crate::profiler::host::layer).
@@ -20,9 +21,18 @@ impl Trace {
         run.map(Self).map_err(|error| Error::Unavailable(error.to_string()))
     }
 
+    /// Fails if the path cannot be written, or names a file that trtforge has read in this process.
+    pub fn check_path(path: &Path) -> Result<()> {
+        if trtforge_formats::was_read(path) {
+            return Err(Error::write(path, IS_READ));
+        }
+        FileClaims::default().write(path)
+    }
+
     /// Writes a file that <https://ui.perfetto.dev> opens. Returns notes on what it lacks.
     pub fn finish(self, path: &Path) -> Result<Vec<String>> {
         let report = self.0.finish();
+        Self::check_path(path)?;
         let mut timeline = report.timeline;
         let declined = report
             .declined

@@ -6,20 +6,22 @@ use std::sync::Arc;
 
 use cudarc::driver::{CudaContext, result};
 
-use crate::Result;
+use crate::{CallerContext, Result};
 
 /// Aligned to 256 bytes, and never at address zero, even when empty.
 pub struct DeviceBuffer {
     gpu: Arc<CudaContext>,
     address: u64,
     size: usize,
+    caller: CallerContext,
 }
 
 impl DeviceBuffer {
     pub fn new(gpu: &Arc<CudaContext>, size: usize) -> Result<Self> {
-        gpu.bind_to_thread()?;
+        let _caller = CallerContext::enter(gpu)?;
         // SAFETY: the context is current, and the memory is only ever handed out as an address.
-        Ok(Self { address: unsafe { result::malloc_sync(size.max(1)) }?, gpu: gpu.clone(), size })
+        let address = unsafe { result::malloc_sync(size.max(1)) }?;
+        Ok(Self { address, gpu: gpu.clone(), size, caller: CallerContext::default() })
     }
 
     pub fn gpu(&self) -> &Arc<CudaContext> {
@@ -37,10 +39,9 @@ impl DeviceBuffer {
 
 impl Drop for DeviceBuffer {
     fn drop(&mut self) {
+        self.caller = CallerContext::enter_to_drop(&self.gpu);
         // SAFETY: the memory came from `malloc_sync`, and is freed once.
-        self.gpu.record_err(
-            self.gpu.bind_to_thread().and_then(|()| unsafe { result::free_sync(self.address) }),
-        );
+        self.gpu.record_err(unsafe { result::free_sync(self.address) });
     }
 }
 
@@ -49,6 +50,7 @@ pub struct PinnedBuffer {
     gpu: Arc<CudaContext>,
     start: NonNull<u8>,
     size: usize,
+    caller: CallerContext,
 }
 
 // SAFETY: it owns plain bytes, as a `Vec` does.
@@ -56,7 +58,7 @@ unsafe impl Send for PinnedBuffer {}
 
 impl PinnedBuffer {
     pub fn new(gpu: &Arc<CudaContext>, size: usize) -> Result<Self> {
-        gpu.bind_to_thread()?;
+        let _caller = CallerContext::enter(gpu)?;
         // SAFETY: the context is current, and the bytes are written before they can be read. No
         // flags are set, since the CPU reads write-combined memory very slowly.
         let start = unsafe {
@@ -64,7 +66,7 @@ impl PinnedBuffer {
             start.write_bytes(0, size);
             NonNull::new_unchecked(start)
         };
-        Ok(Self { gpu: gpu.clone(), start, size })
+        Ok(Self { gpu: gpu.clone(), start, size, caller: CallerContext::default() })
     }
 }
 
@@ -86,11 +88,8 @@ impl DerefMut for PinnedBuffer {
 
 impl Drop for PinnedBuffer {
     fn drop(&mut self) {
+        self.caller = CallerContext::enter_to_drop(&self.gpu);
         // SAFETY: the memory came from `malloc_host`, and is freed once.
-        self.gpu.record_err(
-            self.gpu
-                .bind_to_thread()
-                .and_then(|()| unsafe { result::free_host(self.start.as_ptr().cast()) }),
-        );
+        self.gpu.record_err(unsafe { result::free_host(self.start.as_ptr().cast()) });
     }
 }

@@ -7,17 +7,17 @@ mod mapped;
 mod model;
 mod npy;
 pub mod onnx;
+mod sample_places;
 mod tensor_set;
 pub mod tensorflow;
 
 use std::path::{Path, PathBuf};
 
-pub use mapped::{MappedFile, check_unchanged, file_behind, map_private_file};
+pub use mapped::{MappedFile, check_unchanged, file_behind, map_private_file, was_read};
 pub use model::{Selection, parse_model, read_model, read_model_part};
 pub use npy::{encode_npy, encode_npz, read_npz};
-pub use tensor_set::{
-    Assigned, Direction, TensorSet, file_stem, sample_files, sample_places, tensor_files,
-};
+pub use sample_places::{SamplePlaces, sample_files};
+pub use tensor_set::{Assigned, Direction, TensorSet, file_stem, tensor_files};
 
 /// A file that cannot be used, and why.
 #[derive(Debug, thiserror::Error)]
@@ -43,7 +43,8 @@ pub fn read_plan(path: &Path) -> Result<Option<bytes::Bytes>, ReadError> {
     Ok(Some(map_file(path)?).filter(|file| is_plan(file)))
 }
 
-fn is_plan(file: &[u8]) -> bool {
+/// Whether the contents start as a TensorRT plan does.
+pub fn is_plan(file: &[u8]) -> bool {
     file.get(1..4) == Some(b"trt")
 }
 

@@ -2,7 +2,7 @@
 
 #![expect(unsafe_code)]
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{c_int, c_void};
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
@@ -46,6 +46,19 @@ fn live_maps() -> MutexGuard<'static, BTreeMap<usize, LiveMap>> {
     MAPS.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// Each file that was ever mapped. Its size and time tell it from a later one with the same inode.
+static READ: Mutex<BTreeSet<[u64; 5]>> = Mutex::new(BTreeSet::new());
+
+fn fingerprint(file: &fs::Metadata) -> [u64; 5] {
+    [file.dev(), file.ino(), file.size(), file.mtime() as u64, file.mtime_nsec() as u64]
+}
+
+/// Whether this process has read the file as a model, an engine, tensors or other data.
+pub fn was_read(path: &Path) -> bool {
+    let read = READ.lock().unwrap_or_else(PoisonError::into_inner);
+    path.metadata().is_ok_and(|file| read.contains(&fingerprint(&file)))
+}
+
 struct RegisteredMap(Mmap);
 
 impl AsRef<[u8]> for RegisteredMap {
@@ -86,6 +99,7 @@ fn map_watched(path: &Path) -> io::Result<Bytes> {
     let metadata = opened.metadata()?;
     let file =
         MappedFile { path: std::path::absolute(path)?, inode: (metadata.dev(), metadata.ino()) };
+    READ.lock().unwrap_or_else(PoisonError::into_inner).insert(fingerprint(&metadata));
     PREVIOUS_HANDLER.get_or_init(install_handler);
     // SAFETY: the map is read-only. If another process changes the file, its bytes change or become
     // zeros, and `check_unchanged` makes the caller discard what was computed from them.

@@ -49,13 +49,13 @@ pub fn file_stem(name: &str) -> String {
 }
 
 /// The role that its name gives a file in a folder of tensors.
-enum Member {
+pub(crate) enum Member {
     Numbered(usize),
     Array,
     Archive,
 }
 
-fn member(file: &Path, direction: Direction) -> Option<Member> {
+pub(crate) fn member(file: &Path, direction: Direction) -> Option<Member> {
     let name = file.file_name()?.to_str()?.to_lowercase();
     match name.strip_prefix(&direction.to_string()) {
         _ if name.ends_with(".npy") => Some(Member::Array),
@@ -64,7 +64,7 @@ fn member(file: &Path, direction: Direction) -> Option<Member> {
     }
 }
 
-fn listing(folder: &Path) -> Result<Vec<PathBuf>, ReadError> {
+pub(crate) fn listing(folder: &Path) -> Result<Vec<PathBuf>, ReadError> {
     let entries = fs::read_dir(folder).and_then(|all| all.map(|entry| Ok(entry?.path())).collect());
     let mut paths: Vec<_> = in_file(folder, || entries.map_err(|error| error.to_string()))?;
     // macOS adds a `._x.npy` with the attributes of each file that it copies.
@@ -84,50 +84,12 @@ pub fn tensor_files(place: &Path) -> Vec<PathBuf> {
     files
 }
 
-/// Every file that could be read as a part of the samples at this place.
-pub fn sample_files(place: &Path) -> Vec<PathBuf> {
-    let inner = listing(place)
-        .unwrap_or_default()
-        .into_iter()
-        .filter(|path| path.is_dir() || is_numpy_file(path));
-    inner.chain([place.to_owned()]).flat_map(|path| tensor_files(&path)).collect()
-}
-
-fn is_numpy_file(path: &Path) -> bool {
-    path.extension()
-        .is_some_and(|end| end.eq_ignore_ascii_case("npz") || end.eq_ignore_ascii_case("npy"))
-}
-
-/// The samples at a place: that place itself if it holds one set of inputs, or else each folder,
-/// archive or array in it.
-pub fn sample_places(place: &Path, names: &[&str]) -> Result<Vec<PathBuf>, ReadError> {
-    if !place.is_dir() {
-        return Ok(vec![place.to_owned()]);
-    }
-    let mut samples = listing(place)?;
-    let is_input = |file: &PathBuf| match member(file, Direction::Input) {
-        Some(Member::Array) => names.iter().any(|name| fold(name) == fold(&stem(file))),
-        other => other.is_some(),
-    };
-    let is_one_set = samples.iter().any(is_input);
-    let is_sample = |path: &PathBuf| {
-        let is_hidden = stem(path).starts_with('.');
-        !is_hidden && (path.is_dir() || (!is_one_set && is_numpy_file(path)))
-    };
-    samples.retain(is_sample);
-    samples.retain(|path| !(is_one_set && tensor_files(path).is_empty()));
-    if is_one_set || samples.is_empty() {
-        samples.push(place.to_owned());
-    }
-    Ok(samples)
-}
-
-fn stem(file: &Path) -> String {
+pub(crate) fn stem(file: &Path) -> String {
     file.file_stem().unwrap_or_default().to_string_lossy().into_owned()
 }
 
 /// A name without what a file's name or its letter case can change.
-fn fold(name: &str) -> String {
+pub(crate) fn fold(name: &str) -> String {
     file_stem(name).to_lowercase()
 }
 

@@ -4,18 +4,17 @@
 
 use std::ffi::{CStr, c_void};
 use std::ptr::NonNull;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
 use trtforge::DType::{self, *};
-use trtforge::cuda::ForeignStream;
+use trtforge::cuda::{CallerContext, CudaContext, Driver, ForeignStream};
 use trtforge::tensorrt::{self, Operand};
 
-use crate::errors::bad_input;
+use crate::errors::{bad_input, to_python};
 use crate::observer::released;
-use crate::sessions::lock;
 
 const CAPSULE: &CStr = c"dltensor";
 /// DLPack's number for a CUDA device.
@@ -89,7 +88,7 @@ pub fn operand(capsule: &Bound<PyCapsule>, gpu: usize) -> PyResult<Operand> {
 struct Exported {
     managed: Managed,
     _arrays: [Vec<i64>; 2],
-    _tensor: Arc<Mutex<tensorrt::DeviceTensor>>,
+    _tensor: Arc<tensorrt::DeviceTensor>,
 }
 
 unsafe extern "C" fn delete(managed: *mut Managed) {
@@ -107,21 +106,38 @@ unsafe extern "C" fn delete_unless_consumed(capsule: *mut ffi::PyObject) {
     }
 }
 
-#[pyclass(frozen)]
-pub struct DeviceTensor(Arc<Mutex<tensorrt::DeviceTensor>>);
-
-impl From<tensorrt::DeviceTensor> for DeviceTensor {
-    fn from(tensor: tensorrt::DeviceTensor) -> Self {
-        Self(Arc::new(Mutex::new(tensor)))
-    }
+fn with_gpu<T>(number: usize, work: impl FnOnce(&Arc<CudaContext>) -> PyResult<T>) -> PyResult<T> {
+    let failed = |error: trtforge::cuda::Error| to_python(error.into());
+    let driver = Driver::load().map_err(failed)?;
+    let _caller = CallerContext::save(driver);
+    work(&driver.open(number).map_err(failed)?)
 }
+
+/// Calls a function while this GPU is the thread's current device, as DLPack's producers expect.
+#[pyfunction]
+pub fn on_gpu(py: Python, number: usize, work: Py<PyAny>) -> PyResult<Py<PyAny>> {
+    with_gpu(number, |_| work.call0(py))
+}
+
+#[pyclass(frozen)]
+pub struct DeviceTensor(Arc<tensorrt::DeviceTensor>);
 
 #[pymethods]
 impl DeviceTensor {
-    /// Its type, its shape and the number of its GPU.
-    fn describe(&self) -> (std::string::String, Vec<usize>, usize) {
-        let tensor = lock(&self.0);
-        (tensor.dtype.to_string(), tensor.shape.clone(), tensor.gpu())
+    #[new]
+    fn new(dtype: &str, shape: Vec<usize>, gpu: usize, stream: usize) -> PyResult<Self> {
+        // SAFETY: the caller names a live stream of this GPU.
+        let (dtype, stream) =
+            (dtype.parse().map_err(bad_input)?, unsafe { ForeignStream::new(stream) });
+        let new = |gpu: &_| {
+            tensorrt::DeviceTensor::new(gpu, dtype, &shape, stream)
+                .map_err(|error| to_python(error.into()))
+        };
+        with_gpu(gpu, new).map(|tensor| Self(Arc::new(tensor)))
+    }
+
+    fn address(&self) -> u64 {
+        self.0.address()
     }
 
     /// A capsule for a consumer that works on this stream.
@@ -132,9 +148,9 @@ impl DeviceTensor {
     ) -> PyResult<Bound<'py, PyCapsule>> {
         if let Some(stream) = stream {
             // SAFETY: DLPack's consumer names a live stream of this GPU.
-            released(py, || Ok(lock(&self.0).share_with(unsafe { ForeignStream::new(stream) })?))?;
+            released(py, || Ok(self.0.share_with(unsafe { ForeignStream::new(stream) })?))?;
         }
-        let tensor = lock(&self.0);
+        let tensor = &self.0;
         let (dtype, kind) = KINDS
             .into_iter()
             .find(|(dtype, _)| *dtype == tensor.dtype)
@@ -154,7 +170,6 @@ impl DeviceTensor {
             context: std::ptr::null_mut(),
             deleter: Some(delete),
         };
-        drop(tensor);
         let exported = Box::leak(Box::new(Exported {
             managed,
             _arrays: [shape, strides],

@@ -55,7 +55,9 @@ pub fn to_python(error: Error) -> PyErr {
         Setting(self::Setting::Calibration, _) => ("OptionError", "; give inputs with calibrate="),
         Setting(self::Setting::ParserVersion, _) => ("OptionError", "; name it with tensorrt="),
         Setting(..) | Startup(_) | NothingToQuantize { .. } => ("OptionError", ""),
-        Inputs(_) | Evaluation(_) => ("InputError", ""),
+        Inputs(_) | Evaluation(_) | TensorRt(trtforge::tensorrt::Error::Capture(_)) => {
+            ("InputError", "")
+        }
         InvalidModel(_) | Fault(_) | Pass(_) | Partition(_) | Export(_) | NoEngine(_)
         | Triton(_) => ("ConversionError", ""),
         TooInaccurate { .. } => ("AccuracyError", "; max_error= allows more"),

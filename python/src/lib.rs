@@ -17,6 +17,7 @@ use std::sync::Mutex;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use tracing_subscriber::layer::SubscriberExt;
+use trtforge::SourceFile;
 use trtforge::report::OperatorReport;
 
 use observer::{Logging, released};
@@ -58,24 +59,61 @@ fn ops(py: Python) -> PyResult<String> {
 }
 
 #[pyclass(frozen)]
-struct Trace(Mutex<Option<trtforge::Trace>>);
+struct Trace {
+    recording: Mutex<Option<trtforge::Trace>>,
+    /// As it was at the start.
+    file: SourceFile,
+}
 
 #[pymethods]
 impl Trace {
     #[new]
-    fn new(py: Python) -> PyResult<Self> {
+    fn new(py: Python, path: PathBuf) -> PyResult<Self> {
         // It fails only if an earlier trace has set it.
         _ = tracing::subscriber::set_global_default(
             tracing_subscriber::registry().with(trtforge::profiler::host::layer()),
         );
-        released(py, trtforge::Trace::start).map(|trace| Self(Mutex::new(Some(trace))))
+        let trace = released(py, || {
+            trtforge::Trace::check_path(&path).and_then(|()| trtforge::Trace::start())
+        })?;
+        Ok(Self {
+            recording: Mutex::new(Some(trace)),
+            file: SourceFile::at(&std::path::absolute(path)?),
+        })
     }
 
-    fn finish(&self, py: Python, path: PathBuf) -> PyResult<Vec<String>> {
-        let trace = sessions::lock(&self.0)
+    /// Work that failed may not have got to all its files, so its trace replaces none.
+    fn finish(&self, py: Python, has_failed: bool) -> PyResult<Vec<String>> {
+        let trace = sessions::lock(&self.recording)
             .take()
             .ok_or_else(|| PyValueError::new_err("the trace is finished"))?;
-        released(py, || trace.finish(&path))
+        let path = &self.file.path;
+        released(py, || match path.is_file() && !path.starts_with("/dev") {
+            true if has_failed => {
+                Ok(vec![format!("{} stays as it is, since the work failed", path.display())])
+            }
+            true if !self.file.is_unchanged() => {
+                let problem = "another output, written meanwhile, is the same file".into();
+                Err(trtforge::Error::Write { path: path.clone(), problem })
+            }
+            _ => trace.finish(path),
+        })
+    }
+}
+
+/// A private temporary folder, which goes when this object does.
+#[pyclass(frozen)]
+struct ScratchFolder(trtforge::ScratchFolder);
+
+#[pymethods]
+impl ScratchFolder {
+    #[new]
+    fn new(py: Python, parent: PathBuf) -> PyResult<Self> {
+        released(py, || trtforge::ScratchFolder::new(&parent)).map(Self)
+    }
+
+    fn path(&self) -> PathBuf {
+        self.0.path()
     }
 }
 
@@ -84,13 +122,13 @@ mod _native {
     #[pymodule_export]
     use super::converters::{Scope, register};
     #[pymodule_export]
-    use super::dlpack::DeviceTensor;
+    use super::dlpack::{DeviceTensor, on_gpu};
     #[pymodule_export]
     use super::models::{Artifact, Compiled, Model, write_sample};
     #[pymodule_export]
     use super::sessions::Session;
     #[pymodule_export]
-    use super::{Trace, doctor, has_gpu, main, ops, set_host_packages};
+    use super::{ScratchFolder, Trace, doctor, has_gpu, main, ops, set_host_packages};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

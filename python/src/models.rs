@@ -1,14 +1,15 @@
 //! The driver's `Model`, `Compiled` and `Artifact`, with a method for each of its verbs.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use serde_json::json;
+use trtforge::verify::Repro;
 use trtforge::{
-    BenchResults, Benchmark, Compiler, Direction, FileClaims, OutputFile, SessionSettings,
-    Settings, StageCosts, TensorFiles, TensorFormat, TestData, VerifySettings,
+    BenchResults, Benchmark, Compiler, Direction, OutputFile, SessionSettings, Settings,
+    StageCosts, TensorFiles, TensorFormat, TestData, VerifySettings,
 };
 
 use crate::errors::bad_option;
@@ -47,14 +48,14 @@ enum Source {
 pub struct Model(trtforge::Model);
 
 impl Model {
-    fn write_page(
-        &self,
-        path: &std::path::Path,
-        page: impl FnOnce(&str) -> String,
-    ) -> trtforge::Result<()> {
+    /// Checks an output's path before the work.
+    fn claim(&self, compiler: &Compiler, path: Option<&Path>) -> trtforge::Result<()> {
+        path.map_or(Ok(()), |path| compiler.claims(&self.0).write(path))
+    }
+
+    fn write_page(&self, path: &Path, page: impl FnOnce(&str) -> String) -> trtforge::Result<()> {
         let title =
             self.0.files.first().and_then(|file| file.path.file_name()).unwrap_or("model".as_ref());
-        FileClaims::reading(&self.0.files).write(path)?;
         OutputFile::write(path, &[page(&title.to_string_lossy())])
     }
 }
@@ -80,6 +81,7 @@ impl Model {
     fn check(&self, py: Python, settings: &str, html: Option<PathBuf>) -> PyResult<String> {
         let compiler = compiler(settings)?;
         released(py, || {
+            self.claim(&compiler, html.as_deref())?;
             let report = compiler.check_each_node(&self.0)?;
             if let Some((path, partition)) = html.zip(report.partition.as_ref()) {
                 self.write_page(&path, |title| partition.to_html(title))?;
@@ -112,7 +114,10 @@ impl Model {
         tensorrt: &str,
     ) -> PyResult<String> {
         let (compiler, parser) = (compiler(settings)?, tensorrt.parse().map_err(bad_option)?);
-        released(py, || Ok(to_json(&compiler.export(&self.0, parser)?.save(path)?)))
+        released(py, || {
+            self.claim(&compiler, Some(&path))?;
+            Ok(to_json(&compiler.export(&self.0, parser)?.save(path)?))
+        })
     }
 
     fn triton(
@@ -190,6 +195,7 @@ impl Compiled {
 
     fn inspect(&self, py: Python, model: &Model, html: Option<PathBuf>) -> PyResult<String> {
         released(py, || {
+            model.claim(self.0.compiler(), html.as_deref())?;
             let report = self.0.inspect()?;
             html.map(|path| model.write_page(&path, |title| report.to_html(title, None)))
                 .transpose()?;
@@ -214,6 +220,7 @@ impl Compiled {
             (Some(inputs), Some(outputs)) => TestData::Stored(inputs, outputs),
         };
         released(py, || {
+            repro.as_deref().map(Repro::check_folder).transpose()?;
             let verdict = self.0.verify(data, settings)?;
             let found = verdict.mismatch.as_ref().and_then(|mismatch| mismatch.repro.as_ref());
             found.zip(repro).map(|(found, folder)| found.save(&folder)).transpose()?;

@@ -10,7 +10,7 @@ use trtforge::logger::{Logger, Severity};
 use trtforge::{Notice, Observer, Progress, ProgressBars, StageCosts};
 
 /// Taking the GIL at every layer would slow other Python threads, and this one.
-const BETWEEN_SIGNAL_CHECKS: Duration = Duration::from_millis(50);
+pub const BETWEEN_SIGNAL_CHECKS: Duration = Duration::from_millis(50);
 
 /// The levels of Python's `logging`.
 const DEBUG: u8 = 10;
@@ -27,6 +27,15 @@ thread_local! {
 /// Keeps an exception for the end of the driver's call, which it cancels.
 pub fn keep(error: PyErr) {
     RAISED.with_borrow_mut(|raised| _ = raised.get_or_insert(error));
+}
+
+/// Whether Ctrl-C has come, or Python code has raised, during the driver's call on this thread.
+pub fn is_interrupted() -> bool {
+    if LAST_CHECK.get().is_none_or(|last| last.elapsed() > BETWEEN_SIGNAL_CHECKS) {
+        Python::try_attach(|py| py.check_signals().map_err(keep));
+        LAST_CHECK.set(Some(Instant::now()));
+    }
+    RAISED.with_borrow(Option::is_some)
 }
 
 /// Calls the driver without the GIL.
@@ -104,10 +113,6 @@ impl Observer for Logging {
     }
 
     fn is_cancelled(&self) -> bool {
-        if LAST_CHECK.get().is_none_or(|last| last.elapsed() > BETWEEN_SIGNAL_CHECKS) {
-            Python::try_attach(|py| py.check_signals().map_err(keep));
-            LAST_CHECK.set(Some(Instant::now()));
-        }
-        RAISED.with_borrow(Option::is_some)
+        is_interrupted()
     }
 }

@@ -26,10 +26,10 @@ from trtforge._commands import (
     write_triton_model,
 )
 from trtforge._converters import Node, Value, converter
+from trtforge._devices import DeviceTensor
 from trtforge._models import CompiledModel, Engine
 from trtforge._options import Options
 from trtforge._sessions import Session
-from trtforge._tensors import DeviceTensor
 from trtforge.errors import (
     AccuracyError,
     ConversionError,

@@ -53,7 +53,9 @@ def export(
 ) -> Report:
     """Writes the converted model as ONNX that this TensorRT and later ones can build."""
     source = Source(model, example_inputs, options)
-    return dict(json.loads(source.native.export(source.settings, path, tensorrt)))
+    report = dict(json.loads(source.native.export(source.settings, path, tensorrt)))
+    log_precision(report["precision"])
+    return report
 
 
 def write_triton_model(
@@ -101,7 +103,7 @@ def bench(
     than that by more than the share `threshold`, or an engine whose launches, traffic or memory
     grow by more than `engine_threshold`, raises `RegressionError`. `warm_up` is in seconds.
     """
-    inputs = None
+    inputs, options = None, _options.reusable(options)
     if (
         isinstance(model, str | os.PathLike)
         and example_inputs is None
@@ -138,11 +140,12 @@ def _schedule(warm_up: float, iterations: int) -> Report:
 @contextmanager
 def trace(path: FilePath) -> Iterator[None]:
     """Records what trtforge and the GPU do meanwhile, in a file for https://ui.perfetto.dev."""
-    recording = _native.Trace()
+    recording, has_failed = _native.Trace(path), True
     try:
         yield
+        has_failed = False
     finally:
-        for note in recording.finish(path):
+        for note in recording.finish(has_failed):
             logger.info("%s", note)
 
 

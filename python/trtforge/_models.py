@@ -89,9 +89,8 @@ class CompiledModel(Runnable):
         comparisons = []
         for given, outputs in cases:
             if outputs is not None:
-                outputs = [
-                    *map(_tensors.pack, _tensors.in_order(outputs, self.output_names, "output"))
-                ]
+                ordered = _tensors.in_order(outputs, self.output_names, "output")
+                outputs = [_tensors.pack(module.as_real(x) if module else x) for x in ordered]
             data = (None if given is None else self._source.pack(given), outputs, seed)
             text, words = self._native.verify(settings, data, repro)
             verdict = json.loads(text)

@@ -4,7 +4,7 @@ import json
 import numbers
 import operator
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, TypeAlias, TypedDict
 
 from trtforge.errors import OptionError
@@ -69,6 +69,17 @@ def to_json(value: object) -> str:
         return json.dumps(value, default=plain, allow_nan=False)
     except (TypeError, ValueError) as error:
         raise OptionError(f"an option has no such value: {error}") from None
+
+
+def reusable(options: Any) -> Any:
+    """With a list for each iterator but the samples, since options are read several times."""
+
+    def listed(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {key: listed(item) for key, item in value.items()}
+        return [*map(listed, value)] if isinstance(value, Iterator | list | tuple) else value
+
+    return {key: value if key == "calibrate" else listed(value) for key, value in options.items()}
 
 
 def _range(option: str, name: str, given: Any) -> dict[str, Any]:

@@ -4,8 +4,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from trtforge import _native, _tensors
+from trtforge._devices import framework_of
 from trtforge._options import FilePath, device_setting, gpu_number, to_json
-from trtforge._tensors import DeviceTensor, Tensors
+from trtforge._tensors import Tensors
 from trtforge.errors import InputError
 
 
@@ -21,9 +22,9 @@ class Session:
         """Returns the outputs by name, in the model's order.
 
         `inputs` is a mapping by name, a tuple in the model's order, or one tensor. With none of
-        them on a GPU, the outputs are NumPy arrays. Otherwise they stay on the GPU, as PyTorch
-        tensors if an input is one, and else as `DeviceTensor`s. The work then follows what is
-        queued on `stream`, which is by default PyTorch's or CuPy's current one.
+        them on a GPU, the outputs are NumPy arrays. Otherwise they stay on the GPU, as PyTorch's
+        or CuPy's tensors if an input is one, and else as `DeviceTensor`s. The work then follows
+        what is queued on `stream`, which is by default that framework's current one.
         """
         tensors = _tensors.in_order(inputs, self.input_names)
         if isinstance(inputs, Mapping) and (extra := [*inputs.keys() - {*self.input_names}]):
@@ -36,17 +37,22 @@ class Session:
         return dict(zip(self.output_names, outputs, strict=True))
 
     def _run_on_gpu(self, tensors: list[Any], gpu: int, stream: Any) -> list[Any]:
-        handle = _tensors.stream_handle(stream, tensors, gpu)
+        places = [*map(_tensors.gpu_of, tensors)]
+        for name, place in zip(self.input_names, places, strict=True):
+            if place not in (None, gpu):
+                raise InputError(f"`{name}` is on GPU {place}, and the engine runs on GPU {gpu}")
+        framework, outputs = framework_of(tensors, gpu, stream), {}
         operands = [
-            _tensors.pack(x) if _tensors.gpu_of(x) is None else _tensors.capsule(x, handle)
-            for x in tensors
+            _tensors.pack(x) if place is None else framework.capsule(x)
+            for x, place in zip(tensors, places, strict=True)
         ]
-        results = self._native.run_on_device(operands, gpu, handle)
-        if not any(map(_tensors.is_torch_tensor, tensors)):
-            return [*map(DeviceTensor, results)]
-        import torch
 
-        return [torch.from_dlpack(DeviceTensor(result)) for result in results]
+        def allocate(index: int, dtype: str, shape: list[int]) -> int:
+            outputs[index], address = framework.empty(dtype, shape)
+            return address
+
+        self._native.run_into(operands, gpu, framework.stream, allocate)
+        return [outputs[index] for index in range(len(self.output_names))]
 
     def save_runtime_cache(self) -> None:
         """Writes the kernels that TensorRT-RTX has compiled so far to the session's cache file."""

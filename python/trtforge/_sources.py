@@ -1,10 +1,8 @@
 """A model from whatever holds it, with its settings and its samples."""
 
 import os
-import shutil
 import sys
 import tempfile
-import weakref
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,9 +19,10 @@ class Source:
     """Owns the temporary files of an exported module and of samples, for the driver to read."""
 
     def __init__(self, model: Any, example_inputs: Any, options: Options) -> None:
-        self._folder: Path | None = None
+        self._scratch: _native.ScratchFolder | None = None
         self.module: ExportedModule | None = None
         self.name = Path(model).stem if isinstance(model, str | os.PathLike) else "model"
+        options = _options.reusable(options)
         # A wrong option is reported before a long export.
         _options.settings(options)
         if "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module):
@@ -45,10 +44,9 @@ class Source:
     @property
     def folder(self) -> Path:
         """A temporary one, which goes when this object does."""
-        if self._folder is None:
-            self._folder = Path(tempfile.mkdtemp(prefix="trtforge-"))
-            weakref.finalize(self, _remove, self._folder, os.getpid())
-        return self._folder
+        if self._scratch is None:
+            self._scratch = _native.ScratchFolder(tempfile.gettempdir())
+        return self._scratch.path()
 
     def pack(self, inputs: Any) -> list[_tensors.Packed]:
         return [*map(_tensors.pack, _tensors.in_order(inputs, self.input_names))]
@@ -72,12 +70,6 @@ class Source:
         if not folder.exists():
             raise InputError("calibrate= has no samples; an iterator may have been used up")
         return folder
-
-
-def _remove(folder: Path, owner: int) -> None:
-    # A forked worker must not take the files from its parent.
-    if os.getpid() == owner:
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _contents(model: Any) -> bytes | FilePath:

@@ -8,7 +8,6 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from trtforge import _native
 from trtforge.errors import InputError
 
 Packed: TypeAlias = tuple[str, Sequence[int], bytes]
@@ -16,9 +15,8 @@ Tensors: TypeAlias = Any
 """A mapping by name, a tuple or a list in the model's order, or just one tensor."""
 
 # DLPack's numbers for devices.
-_CUDA = 2
+CUDA = 2
 _CUDA_MANAGED = 13
-_DEFAULT_STREAM = 1
 
 _NARROW_TYPES = [
     "bfloat16",
@@ -58,7 +56,7 @@ def is_torch_tensor(value: object) -> bool:
 def gpu_of(tensor: Any) -> int | None:
     """The number of the GPU that a tensor is on."""
     kind, number = tensor.__dlpack_device__() if hasattr(tensor, "__dlpack_device__") else (0, 0)
-    return number if kind in (_CUDA, _CUDA_MANAGED) else None
+    return number if kind in (CUDA, _CUDA_MANAGED) else None
 
 
 def to_numpy(tensor: Any) -> NDArray[Any]:
@@ -97,47 +95,3 @@ def in_order(tensors: Tensors, names: Sequence[str], noun: str = "input") -> lis
     if len(ordered) != len(names):
         raise InputError(f"the model's {noun}s are {listed}, and {len(ordered)} were given")
     return ordered
-
-
-def stream_handle(stream: Any, tensors: Sequence[Any], gpu: int) -> int:
-    """Of the caller's stream: the one given, or else the current one of the tensors' framework."""
-    if stream is None and any(map(is_torch_tensor, tensors)):
-        stream = sys.modules["torch"].cuda.current_stream(gpu)
-    elif stream is None and any(type(x).__module__.startswith("cupy") for x in tensors):
-        stream = sys.modules["cupy"].cuda.get_current_stream()
-    return int(getattr(stream, "cuda_stream", getattr(stream, "ptr", stream)) or _DEFAULT_STREAM)
-
-
-def capsule(tensor: Any, stream: int) -> Any:
-    """A tensor on a GPU, ready for this stream."""
-    if is_torch_tensor(tensor):
-        tensor = tensor.detach().contiguous()
-    return tensor.__dlpack__(stream=stream)
-
-
-class DeviceTensor:
-    """A result on a GPU. `from_dlpack` of PyTorch, CuPy or JAX takes it without a copy."""
-
-    def __init__(self, native: _native.DeviceTensor) -> None:
-        name, shape, self._gpu = native.describe()
-        self._native = native
-        self.dtype = numpy_type(name)
-        self.shape = tuple(shape)
-
-    def __dlpack_device__(self) -> tuple[int, int]:
-        return _CUDA, self._gpu
-
-    def __dlpack__(
-        self,
-        *,
-        stream: int | None = None,
-        max_version: tuple[int, int] | None = None,
-        dl_device: tuple[int, int] | None = None,
-        copy: bool | None = None,
-    ) -> Any:
-        if copy or dl_device not in (None, self.__dlpack_device__()):
-            raise BufferError("a DeviceTensor is shared, and never copied")
-        return self._native.export(None if stream == -1 else stream or _DEFAULT_STREAM)
-
-    def __repr__(self) -> str:
-        return f"DeviceTensor({self.dtype}{list(self.shape)}, gpu={self._gpu})"

@@ -13,6 +13,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from trtforge._options import Options, Profile, Report, profiles
+from trtforge._state import preserved, refusal
 from trtforge._tensors import gpu_of
 from trtforge._traces import Axes, Ranges, Trace
 from trtforge.errors import ConversionError, InputError, OptionError, UnavailableError
@@ -44,6 +45,12 @@ def _same_noise() -> Iterator[None]:
         yield
 
 
+def _as_real(value: Any) -> Any:
+    """ONNX has no complex numbers, so a last axis holds their two parts."""
+    is_complex = torch.is_tensor(value) and value.is_complex()
+    return torch.view_as_real(value.resolve_conj()) if is_complex else value
+
+
 class _Flat(torch.nn.Module):  # type: ignore[misc]
     """The module with a list of tensors as its only argument."""
 
@@ -53,7 +60,7 @@ class _Flat(torch.nn.Module):  # type: ignore[misc]
 
     def forward(self, tensors: list[Any]) -> tuple[Any, ...]:
         leaves = pytree.tree_leaves(self.call(self.module, tensors))
-        return tuple(leaf for leaf in leaves if isinstance(leaf, torch.Tensor))
+        return tuple(_as_real(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor))
 
 
 class _Layout:
@@ -92,8 +99,13 @@ class ExportedModule:
         arguments = self._bind(*self._split(example_inputs))
         self._inputs = _Layout(arguments)
         self.examples = self._inputs.tensors(arguments)
-        with _evaluating(module):
-            self._outputs = _Layout(self._call(module, [x.clone() for x in self.examples]))
+        with _evaluating(module), preserved(module) as state:
+            with state:
+                result = self._call(module, [x.clone() for x in self.examples])
+            if changed := next(state.changes(), None):
+                raise refusal(changed)
+        self._outputs = _Layout(result)
+        self._is_complex = [x.is_complex() for x in self._outputs.tensors(result)]
         for at, leaf in self._outputs.constants.items():
             if leaf is not None:
                 place, kind = _name(self._outputs.paths[at]) or "result", type(leaf).__name__
@@ -192,7 +204,7 @@ class ExportedModule:
         outputs = [n if n[:1].isalpha() else f"output_{n}".rstrip("_") for n in self._outputs.names]
         outputs = [f"output_{name}" if name in self._inputs.names else name for name in outputs]
         try:
-            with _evaluating(self._module), warnings.catch_warnings():
+            with _evaluating(self._module), preserved(self._module), warnings.catch_warnings():
                 # Two inputs may well share a dimension.
                 warnings.filterwarnings("ignore", "# The axis name")
                 program = torch.onnx.export(
@@ -215,7 +227,6 @@ class ExportedModule:
 
     def _check(self, trace: Trace, ranges: list[Ranges]) -> None:
         """PyTorch's own operators branch on sizes too, harmlessly, so only results can tell."""
-        trace.check_stateless()
         trace.check_bounds(ranges)
         for shapes in trace.untraced_shapes(ranges):
             inputs = [*map(_resized, self.examples, shapes)]
@@ -235,6 +246,8 @@ class ExportedModule:
                         "or compute both sides with torch.where"
                     )
 
+    as_real = staticmethod(_as_real)
+
     def flatten(self, args: tuple[Any, ...], kwargs: Report) -> list[Any]:
         """The model's inputs for a call of the module."""
         return self._inputs.tensors(self._bind(args, kwargs))
@@ -246,8 +259,10 @@ class ExportedModule:
     def result(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> Any:
         """What the module would return, on the device of its inputs."""
         gpus = [gpu for gpu in map(gpu_of, inputs) if gpu is not None]
+        tensors = (_tensor(x).to(f"cuda:{gpus[0]}" if gpus else "cpu") for x in outputs)
+        pairs = zip(tensors, self._is_complex, strict=True)
         return self._outputs.fill(
-            [_tensor(x).to(f"cuda:{gpus[0]}" if gpus else "cpu") for x in outputs]
+            [torch.view_as_complex(x) if is_pair else x for x, is_pair in pairs]
         )
 
     def reference(self, tensors: Sequence[Any]) -> list[Any]:
@@ -255,8 +270,11 @@ class ExportedModule:
         like = zip(tensors, self.examples, strict=True)
         moved = [_tensor(x).to(example, copy=True) for x, example in like]
         # TF32 is cuDNN's default, and would make the reference the less exact side.
-        with _evaluating(self._module), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            return self._outputs.tensors(self._call(self._module, moved))
+        exact = torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
+        with _evaluating(self._module), exact, preserved(self._module) as state, state:
+            outputs = self._outputs.tensors(self._call(self._module, moved))
+            # An output may be a view of what is restored.
+            return [_as_real(x).clone() for x in outputs]
 
     def trials(self, inputs: list[Report]) -> list[list[Any]]:
         """The examples, cut or repeated to the OPT, the least and the greatest shapes."""

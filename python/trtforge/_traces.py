@@ -52,14 +52,6 @@ class Trace:
             if (size := self._shapes[name][axis]).is_symbol
         }
 
-    def check_stateless(self) -> None:
-        for buffer in self._program.graph_signature.buffers_to_mutate.values():
-            name = buffer.removeprefix("module.")
-            raise ConversionError(
-                f"the module changes its buffer `{name}`, and an engine keeps no state; "
-                "make that an input and an output"
-            )
-
     def check_bounds(self, ranges: list[Ranges]) -> None:
         for name, shape in self._shapes.items():
             for axis, size in enumerate(shape):

@@ -4,7 +4,7 @@ outputs = trtforge.backend.prepare(model, "CPU").run(inputs)
 """
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -12,7 +12,7 @@ import onnx
 from onnx.backend import base
 
 import trtforge
-from trtforge import _native
+from trtforge import _native, _options
 from trtforge._tensors import to_numpy
 
 
@@ -57,7 +57,10 @@ class Backend(base.Backend):
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> BackendRep:
         # ONNX's test runner passes its tolerances too.
         options = {key: value for key, value in kwargs.items() if key not in ("atol", "rtol")}
-        return BackendRep(model, device, options)
+        # Each conversion reads the samples again.
+        if isinstance(options.get("calibrate"), Iterator):
+            options["calibrate"] = [*options["calibrate"]]
+        return BackendRep(model, device, _options.reusable(options))
 
     @classmethod
     def run_node(

@@ -3,7 +3,7 @@
 #[doc(hidden)]
 pub mod stored;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -23,6 +23,10 @@ pub struct Artifact {
     pub(crate) plans: Vec<Bytes>,
     pub(crate) report: BuildReport,
     pub(crate) sources: Vec<SourceFile>,
+    /// Whether it was loaded from its sources. One that was built no longer needs them.
+    pub(crate) is_mapped: bool,
+    /// The files that it was calibrated on.
+    pub(crate) samples: Vec<PathBuf>,
     #[cfg_attr(not(gpu), expect(dead_code))]
     pub(crate) observer: Arc<dyn Observer>,
 }
@@ -60,7 +64,8 @@ impl Artifact {
         };
         let engine_bytes = plans.iter().map(|plan| plan.len() as u64).sum();
         let report = BuildReport { engine_bytes, ..BuildReport::default() };
-        Ok(Opened::Artifact(Self { model, plans, report, sources, observer }))
+        let (is_mapped, samples) = (true, Vec::new());
+        Ok(Opened::Artifact(Self { model, plans, report, sources, is_mapped, samples, observer }))
     }
 
     /// Tells this observer of the work of its sessions.
@@ -83,12 +88,20 @@ impl Artifact {
         &self.sources
     }
 
-    /// Writes a file that appears whole or not at all, and never over one of [`Artifact::sources`].
+    /// The files whose change would change it.
+    pub(crate) fn mapped_files(&self) -> &[SourceFile] {
+        if self.is_mapped { &self.sources } else { &[] }
+    }
+
+    /// Writes a file that appears whole or not at all, and never over a sample or one of [`Artifact::sources`].
     /// A file that has these contents already is left alone. An ONNX model beyond 2 GB gets files
     /// beside it, which the report lists.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<BuildReport> {
         let path = path.as_ref();
-        FileClaims::reading(&self.sources).write(path)?;
+        let mut claims = FileClaims::reading(self.mapped_files());
+        claims.protect(self.sources.iter().map(SourceFile::absolute));
+        claims.protect(&self.samples);
+        claims.write(path)?;
         self.write(OutputFile::create(path)?, path)
     }
 
@@ -105,8 +118,7 @@ impl Artifact {
         };
         let is_there = output.already_holds(&contents);
         let written = if is_there { Ok(()) } else { output.append(&contents) };
-        // The weights that stay on ONNX Runtime were still mapped, and so is a loaded plan.
-        check_unchanged(&self.sources)?;
+        check_unchanged(self.mapped_files())?;
         written.and_then(|()| if is_there { Ok(()) } else { output.commit() })?;
         Ok(BuildReport { engine_bytes: contents.len() as u64, ..report })
     }

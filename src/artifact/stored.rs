@@ -8,6 +8,7 @@ use trtforge_formats::ReadError;
 use trtforge_formats::onnx::{dtype_to_code, export, read_beside};
 use trtforge_graph::{Attribute, DeclaredType, Model, Node, SourceFile, ValueId};
 use trtforge_layers::Port;
+use trtforge_tensor::with_threads;
 
 use crate::onnx_runtime::{OrtModel, Purpose};
 use crate::partition::{Partition, is_segment, segment_name, segment_nodes};
@@ -35,6 +36,7 @@ impl Provider {
 }
 
 /// The partition's model, with one plan for each segment. `version` is that of the TensorRT that built them.
+/// The result needs none of the original's files.
 pub fn with_engines(
     partition: &Partition,
     plans: &[Bytes],
@@ -43,6 +45,7 @@ pub fn with_engines(
 ) -> Model {
     let (mut model, mut segments) =
         (Model::clone(&partition.outer), partition.segments.iter().enumerate());
+    model.graph.copy_weights();
     model.header.metadata.insert(FORMAT_KEY.into(), FORMAT.to_string());
     for mut node in std::mem::take(&mut model.graph.nodes) {
         let mut after = Vec::new();
@@ -122,7 +125,7 @@ pub struct EncodedFiles {
 /// The name follows from the contents, so a new file never damages an earlier model.
 pub(crate) fn name_for(model_name: &str, parts: &[Bytes], extension: &str) -> String {
     let mut hasher = blake3::Hasher::new();
-    parts.iter().for_each(|part| _ = hasher.update_rayon(part));
+    with_threads(|| parts.iter().for_each(|part| _ = hasher.update_rayon(part)));
     // The providers refuse a path with two dots in a row.
     let stem: Vec<_> = model_name.split('.').filter(|part| !part.is_empty()).collect();
     format!("{}.{}.{extension}", stem.join("."), &hasher.finalize().to_hex()[..16])

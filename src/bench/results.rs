@@ -82,7 +82,8 @@ impl BenchResults {
     /// Reads a baseline: results that an earlier run serialized as JSON.
     pub fn read(path: &Path) -> Result<Self> {
         let parse = || -> std::result::Result<Self, Box<dyn std::error::Error>> {
-            let text = std::fs::read_to_string(path)?;
+            let file = trtforge_formats::map_file(path).map_err(|error| error.problem)?;
+            let text = std::str::from_utf8(&file)?;
             let stored: serde_json::Value =
                 serde_json::from_str(text.trim_start_matches('\u{feff}'))?;
             let format =

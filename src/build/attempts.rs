@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use trtforge_formats::check_unchanged;
 use trtforge_layers::Release;
 use trtforge_tensorrt::{Library, Product};
 
@@ -79,11 +80,15 @@ impl Compiled {
         let plans: Vec<_> = engines.into_iter().map(|engine| engine.plan).collect();
         let model = has_fallback
             .then(|| stored::with_engines(&attempt.partition, &plans, provider, &report.tensorrt));
+        // The weights that stay on ONNX Runtime were copied just now.
+        check_unchanged(&self.model.files)?;
         Ok(Artifact {
             model: model.map(Into::into),
             plans,
             report,
             sources: self.model.files.clone(),
+            is_mapped: false,
+            samples: compiler.sample_files(),
             observer: compiler.observer,
         })
     }

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::time::Instant;
 
 use bytes::Bytes;
-use trtforge_formats::{check_unchanged, map_private_file};
+use trtforge_formats::{check_unchanged, is_plan, map_private_file};
 use trtforge_layers::Network;
 use trtforge_tensorrt::{self as tensorrt, BuildLog, BuildOptions, Library, Product, ShapeRange};
 
@@ -97,7 +97,7 @@ impl Compiled {
         let cached = cache.as_ref().and_then(|(cache, key)| {
             let log =
                 if options.detailed { cache.get_value(key.of_log())? } else { BuildLog::default() };
-            Some((cache.get(*key)?, log))
+            Some((cache.get(*key).filter(|plan| is_plan(plan))?, log))
         });
         if let Some((plan, log)) = cached {
             check_unchanged(&self.model.files)?;
@@ -129,7 +129,7 @@ impl Compiled {
         let outcome = worker::build(&segment.network, &options, gpu, Some(&file), observer)?;
         // Otherwise the plan could hold other weights than the key stands for.
         check_unchanged(&self.model.files)?;
-        let Built { times, timings, log } = match outcome {
+        let Built { times, timings, log, plan_bytes } = match outcome {
             Ok(built) => built,
             Err(Failure::Write(code)) => return Err(unwritten(io::Error::from_raw_os_error(code))),
             Err(failure) => return rejection(failure).map(Err),
@@ -138,6 +138,13 @@ impl Compiled {
             OutputFile::write(path, &[timings])?;
         }
         let plan = map_private_file(&file).map_err(unwritten)?;
+        if plan.len() as u64 != plan_bytes || !is_plan(&plan) {
+            let problem = format!(
+                "the builder wrote {plan_bytes} bytes, and the {} that arrived are no whole engine",
+                plan.len()
+            );
+            return Err(unwritten(io::Error::other(problem)));
+        }
         if let Some((cache, key)) = cache {
             let put_log =
                 |()| if options.detailed { cache.put_value(key.of_log(), &log) } else { Ok(()) };

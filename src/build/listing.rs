@@ -3,6 +3,10 @@
 //! TensorRT logs the kernels only in a detailed build, and a detailed engine is slower to launch.
 //! So a second build makes the list, and its plan is discarded.
 
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::ScopedJoinHandle;
+use std::time::Duration;
+
 use trtforge_tensorrt::{BuildLog, BuildOptions, Library, Product};
 
 use super::engine::{BuiltEngine, PlanFile, Rejection};
@@ -27,23 +31,40 @@ impl Compiled {
         // TensorRT 11 times kernels on the GPU, which another build would disturb.
         let at_once =
             weights <= MOST_WEIGHTS_AT_ONCE && Library::load()?.version.product == Product::Rtx;
+        let is_abandoned = &AtomicBool::new(false);
         std::thread::scope(|scope| {
-            let beside = at_once.then(|| scope.spawn(|| self.detailed_log(segment)));
-            let mut engine = match self.build_engine(segment, output)? {
-                Ok(engine) => engine,
-                rejected => return Ok(rejected),
+            let beside = at_once.then(|| scope.spawn(|| self.detailed_log(segment, is_abandoned)));
+            let mut engine = match self.build_engine(segment, output) {
+                Ok(Ok(engine)) => engine,
+                failed => {
+                    is_abandoned.store(true, Ordering::Relaxed);
+                    return failed;
+                }
             };
-            let log = beside.map_or_else(
-                || self.detailed_log(segment),
-                |thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
-            )?;
-            engine.log = log.unwrap_or(engine.log);
+            let log = match beside {
+                Some(thread) => self.wait_for(thread, is_abandoned),
+                None => self.detailed_log(segment, is_abandoned),
+            };
+            engine.log = log?.unwrap_or(engine.log);
             Ok(Ok(engine))
         })
     }
 
+    /// An observer may learn of a cancellation only on the caller's thread, as Python's does.
+    fn wait_for<T>(&self, thread: ScopedJoinHandle<T>, is_abandoned: &AtomicBool) -> T {
+        while !thread.is_finished() {
+            is_abandoned.fetch_or(self.compiler.observer.is_cancelled(), Ordering::Relaxed);
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    }
+
     /// `None` if the builder fails.
-    fn detailed_log(&self, segment: &Segment) -> Result<Option<BuildLog>> {
+    fn detailed_log(
+        &self,
+        segment: &Segment,
+        is_abandoned: &AtomicBool,
+    ) -> Result<Option<BuildLog>> {
         let (settings, observer) = (&*self.compiler.settings, &*self.compiler.observer);
         let options = BuildOptions { detailed: true, ..segment.build_options(settings) };
         let cache = self.cache_for(segment, &options)?;
@@ -55,7 +76,7 @@ impl Compiled {
             &options,
             settings.target.current_gpu,
             None,
-            &Silent(observer),
+            &Silent { observer, is_abandoned },
         )?;
         let log = built.ok().map(|built| built.log);
         trtforge_formats::check_unchanged(&self.model.files)?;
@@ -75,7 +96,11 @@ impl Compiled {
 }
 
 /// The second build's messages, progress and costs would only repeat the first's.
-struct Silent<'o>(&'o dyn Observer);
+struct Silent<'o> {
+    observer: &'o dyn Observer,
+    /// Set once the first build has failed or is cancelled.
+    is_abandoned: &'o AtomicBool,
+}
 
 impl Observer for Silent<'_> {
     fn logger(&self) -> std::sync::Arc<dyn trtforge_logger::Logger> {
@@ -83,6 +108,6 @@ impl Observer for Silent<'_> {
     }
 
     fn is_cancelled(&self) -> bool {
-        self.0.is_cancelled()
+        self.is_abandoned.load(Ordering::Relaxed) || self.observer.is_cancelled()
     }
 }

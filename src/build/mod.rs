@@ -11,7 +11,7 @@ mod worker;
 use std::path::Path;
 
 use crate::report::BuildReport;
-use crate::{Artifact, Compiled, FileClaims, OutputFile, Result};
+use crate::{Artifact, Compiled, OutputFile, Result};
 use engine::PlanFile;
 
 impl Compiled {
@@ -27,7 +27,7 @@ impl Compiled {
     /// [`Compiled::build`] and [`Artifact::save`] in one step. The path is checked first, and a plain
     /// engine is written as it is built, so it is never held in memory.
     pub fn build_to(&self, path: &Path) -> Result<BuildReport> {
-        FileClaims::reading(&self.model.files).write(path)?;
+        self.compiler.claims(&self.model).write(path)?;
         let output = OutputFile::create(path)?;
         let plan_file = output.unnamed_file().map(|file| PlanFile { file, path });
         let artifact = self.build_artifact(plan_file)?;

@@ -16,7 +16,7 @@ pub struct Console {
     /// `None` if no cost is measured.
     pub costs: Option<StageCosts>,
     pub bars: ProgressBars,
-    pub interrupt: Interrupt,
+    pub interrupt: Arc<Interrupt>,
     /// Set by a command that prints the totals itself.
     pub has_printed_costs: AtomicBool,
     /// The first failure to write a result, which an observer cannot return.

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
-use trtforge_formats::{sample_files, tensor_files};
+use trtforge_formats::tensor_files;
 use trtforge_profiler::cost::Costs;
 
 use super::console::Console;
@@ -58,7 +58,7 @@ impl Environment {
             logger,
             costs: (!args.costs.is_empty()).then(|| StageCosts::new(args.costs)),
             bars: Default::default(),
-            interrupt: super::interrupt::Interrupt::new()?,
+            interrupt: super::interrupt::Interrupt::listen()?,
             has_printed_costs: false.into(),
             write_error: None.into(),
         };
@@ -107,11 +107,13 @@ impl Environment {
         self.claim(|claims| claims.write_into(folder))
     }
 
-    /// For a folder that must be new or empty, and that takes no other output.
-    pub fn will_fill(&self, folder: &Path) -> crate::Result<()> {
-        self.claim(|claims| {
-            crate::verify::Repro::check_folder(folder).and_then(|()| claims.fill(folder))
-        })
+    /// For a folder that takes no other output. `check` may refuse it first.
+    pub fn will_fill(
+        &self,
+        folder: &Path,
+        check: fn(&Path) -> crate::Result<()>,
+    ) -> crate::Result<()> {
+        self.claim(|claims| check(folder).and_then(|()| claims.fill(folder)))
     }
 
     /// Checks the trace's path, after those of the command's other files.
@@ -123,7 +125,7 @@ impl Environment {
 
     /// Reads the model or the artifact, once the command has named its other files.
     pub fn open(&self, compiler: &Compiler, path: &Path) -> crate::Result<Opened> {
-        let samples = compiler.settings().calibration.iter().flat_map(|place| sample_files(place));
+        let samples = compiler.sample_files().into_iter();
         self.claim(|claims| claims.read(samples.chain([path.to_owned()])))?;
         let opened = compiler.open(path)?;
         self.claim(|claims| claims.read(opened.files().iter().map(|file| &file.path)))?;

@@ -1,28 +1,46 @@
-//! Ctrl-C as the way to cancel a build.
+//! Signals: Ctrl-C cancels a build, and no death leaves unfinished files behind.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::Result;
-use signal_hook::consts::SIGINT;
-use signal_hook::flag;
+use signal_hook::consts::{SIGINT, SIGTERM, SIGXFSZ};
+use signal_hook::iterator::Signals;
+use signal_hook::low_level::emulate_default_handler;
 
-use crate::Progress;
+use crate::{Progress, ScratchFolder};
 
+#[derive(Default)]
 pub struct Interrupt {
-    /// While this is set, Ctrl-C ends the process. A build clears it, so that its first Ctrl-C only
-    /// cancels the build, and the unfinished output is removed.
-    ends_at_once: Arc<AtomicBool>,
-    has_come: Arc<AtomicBool>,
+    /// While this is set, the first Ctrl-C only cancels the build, which ends the builder's process.
+    is_building: AtomicBool,
+    has_come: AtomicBool,
 }
 
 impl Interrupt {
-    pub fn new() -> Result<Self> {
-        let (ends_at_once, has_come) = (Arc::new(AtomicBool::new(true)), Arc::default());
-        flag::register_conditional_default(SIGINT, ends_at_once.clone())?;
-        flag::register(SIGINT, ends_at_once.clone())?;
-        flag::register(SIGINT, Arc::clone(&has_come))?;
-        Ok(Self { ends_at_once, has_come })
+    pub fn listen() -> Result<Arc<Self>> {
+        let (interrupt, mut signals) =
+            (Arc::new(Self::default()), Signals::new([SIGINT, SIGTERM, SIGXFSZ])?);
+        let shared = interrupt.clone();
+        std::thread::Builder::new()
+            .spawn(move || signals.forever().for_each(|signal| shared.handle(signal)))?;
+        Ok(interrupt)
+    }
+
+    fn handle(&self, signal: i32) {
+        let goes_on = match signal {
+            // The write that exceeds the limit fails, and its error names the file.
+            SIGXFSZ => true,
+            SIGINT => {
+                self.is_building.load(Ordering::SeqCst)
+                    && !self.has_come.swap(true, Ordering::SeqCst)
+            }
+            _ => false,
+        };
+        if !goes_on {
+            ScratchFolder::remove_all();
+            _ = emulate_default_handler(signal);
+        }
     }
 
     pub fn has_come(&self) -> bool {
@@ -31,7 +49,7 @@ impl Interrupt {
 
     pub fn follow(&self, progress: Progress) {
         if let Progress::Started | Progress::Finished = progress {
-            self.ends_at_once.store(matches!(progress, Progress::Finished), Ordering::SeqCst);
+            self.is_building.store(matches!(progress, Progress::Started), Ordering::SeqCst);
         }
     }
 }

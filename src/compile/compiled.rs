@@ -133,6 +133,7 @@ impl Conversion<'_> {
             let plan = calibration.as_ref().map(|calibration| &calibration.plan);
             let report = self.run_passes(&mut partition, policy.as_deref(), plan)?;
             let (segments, settings) = (&partition.segments, &self.compiler.settings);
+            segments.iter().try_for_each(|segment| settings.check_matmuls(&segment.network))?;
             let precision = PrecisionReport {
                 quantization: calibration
                     .as_ref()
@@ -183,6 +184,11 @@ impl Compiled {
     /// The model's inputs, with the shapes that they may have.
     pub fn profiles(&self) -> &Profiles {
         &self.profiles
+    }
+
+    /// The compiler that made it.
+    pub fn compiler(&self) -> &Compiler {
+        &self.compiler
     }
 
     /// The model's outputs, in order.

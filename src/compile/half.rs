@@ -1,9 +1,7 @@
 //! Turns the settings for half precision into a policy, and calibrates it.
 
 use std::collections::{HashMap, HashSet};
-use std::path::Path;
 
-use trtforge_formats::{Direction, TensorSet, sample_places};
 use trtforge_graph::{Model, Node, Selector};
 use trtforge_layers::TensorId;
 use trtforge_passes::precision::{Policy, largest_finite};
@@ -13,6 +11,7 @@ use super::Segment;
 use super::compiled::Conversion;
 use crate::error::bad_setting;
 use crate::partition::Partition;
+use crate::samples::SampleFiles;
 use crate::session::Executor;
 use crate::shapes::Unbounded;
 use crate::{Error, Fallback, Profiles, Result};
@@ -39,19 +38,18 @@ impl Conversion<'_> {
         let (Some(place), model) = (&self.compiler.settings.calibration, self.model) else {
             return Ok(());
         };
-        let names = profiles.span.names();
-        let samples = sample_places(place, &names)?;
-        // Samples are read twice, so that only one is in memory at a time.
-        let mut sampled = Vec::new();
-        for sample in &samples {
-            let inputs = read_sample(sample, &names)?;
-            if profiles.fit(&inputs).is_err() {
-                sampled.push(
-                    in_sample(sample, self.compiler.profiles(model, Unbounded::From(&inputs)))?
-                        .span,
-                );
-            }
-        }
+        let (mut samples, mut sampled) = (Vec::new(), Vec::new());
+        let observer = &*self.compiler.observer;
+        let files =
+            SampleFiles::scan(place, (model, &profiles.span), observer, |sample, inputs| {
+                if profiles.fit(&inputs).is_err() {
+                    sampled.push(
+                        sample.blame(self.compiler.profiles(model, Unbounded::From(&inputs)))?.span,
+                    );
+                }
+                samples.push(sample);
+                Ok(())
+            })?;
         let profiles = Profiles::from(
             Profiles::new([vec![profiles.span.clone()], sampled.clone()].concat())?.span,
         );
@@ -62,31 +60,18 @@ impl Conversion<'_> {
         };
         self.run_passes(&mut float32, None, None)?;
         let mut executor = Executor::new(float32.outer.clone());
-        for sample in &samples {
+        let measured = samples.iter().try_for_each(|sample| {
+            if observer.is_cancelled() {
+                return Err(Error::Cancelled);
+            }
             let observe = |number: usize, inputs: &[Tensor]| {
                 observe(&float32.segments[number], inputs, policy, &mut |_, _| {})
             };
-            let inputs = profiles.fit(&read_sample(sample, &names)?);
-            in_sample(sample, inputs.and_then(|inputs| executor.run(&inputs, &(), observe)))?;
-        }
-        Ok(())
+            let inputs = profiles.fit(&sample.read()?);
+            sample.blame(inputs.and_then(|inputs| executor.run(&inputs, &(), observe))).map(drop)
+        });
+        files.check_unchanged().and(measured)
     }
-}
-
-pub(crate) fn read_sample(place: &Path, names: &[&str]) -> Result<Vec<Tensor>> {
-    let assigned = TensorSet::read(place, Direction::Input)?.assign(names, names.len())?;
-    Ok(assigned.tensors.into_iter().flatten().collect())
-}
-
-/// Names the sample that does not fit the model.
-pub(crate) fn in_sample<T>(sample: &Path, result: Result<T>) -> Result<T> {
-    result.map_err(|error| match error {
-        Error::Inputs(problem) => Error::Inputs(format!("{}: {problem}", sample.display())),
-        Error::Evaluation(failure) => {
-            Error::Inputs(format!("{}: the network fails at {failure}", sample.display()))
-        }
-        other => other,
-    })
 }
 
 pub(crate) fn pinned_nodes(selector: &Selector, model: &Model) -> HashSet<String> {

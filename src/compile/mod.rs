@@ -6,10 +6,10 @@ pub(crate) mod flops;
 pub(crate) mod half;
 mod segment;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use trtforge_formats::Direction;
+use trtforge_formats::{Direction, sample_files};
 use trtforge_graph::{Model, Selector};
 use trtforge_registry::Registry;
 use trtforge_tensor::Tensor;
@@ -19,10 +19,10 @@ pub(crate) use compiled::{Conversion, Retry};
 pub use segment::{Output, Segment};
 
 use crate::error::bad_setting;
-use crate::files::read_assigned;
+use crate::files::{pin, read_assigned};
 use crate::quantize::Calibration;
 use crate::shapes::Unbounded;
-use crate::{Artifact, Error, Observer, Profile, Profiles, Result, Settings, Stage};
+use crate::{Artifact, Error, FileClaims, Observer, Profile, Profiles, Result, Settings, Stage};
 
 /// Checks and compiles models with one set of settings. Clones are cheap.
 #[derive(Clone)]
@@ -35,6 +35,7 @@ pub struct Compiler {
 }
 
 /// What a file holds.
+#[expect(clippy::large_enum_variant, reason = "there is one for each file")]
 pub enum Opened {
     /// A model to convert.
     Model(Model),
@@ -68,7 +69,13 @@ impl Default for Compiler {
 
 impl Compiler {
     /// With the process's [`converters`](crate::converters), and an observer that logs to `tracing`.
-    pub fn new(settings: Settings) -> Self {
+    /// The settings' relative paths stay those of the present working directory.
+    pub fn new(mut settings: Settings) -> Self {
+        let Settings { calibration, cache, builder, .. } = &mut settings;
+        [calibration, &mut cache.folder, &mut builder.timing_cache]
+            .into_iter()
+            .flatten()
+            .for_each(pin);
         Self {
             settings: Arc::new(settings),
             observer: Arc::new(()),
@@ -90,6 +97,17 @@ impl Compiler {
     /// The settings that it was made with.
     pub fn settings(&self) -> &Settings {
         &self.settings
+    }
+
+    /// The files that work on this model reads, which no output may replace.
+    pub fn claims(&self, model: &Model) -> FileClaims {
+        let mut claims = FileClaims::reading(&model.files);
+        claims.protect(self.sample_files());
+        claims
+    }
+
+    pub(crate) fn sample_files(&self) -> Vec<PathBuf> {
+        self.settings.calibration.iter().flat_map(|place| sample_files(place)).collect()
     }
 
     pub(crate) fn with_settings(&self, change: impl FnOnce(&mut Settings)) -> Self {

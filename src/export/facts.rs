@@ -3,15 +3,14 @@
 use std::collections::HashMap;
 
 use trtforge_layers::ElementWiseOperation::{Div, FloorDiv, Max, Min, Prod, Sum};
-use trtforge_layers::{Layer, LayerKind, Network, Origins, Region, TensorId};
+use trtforge_layers::{Layer, LayerKind, Nesting, Network, Origins, Region, TensorId};
 use trtforge_tensor::{Dim, Tensor};
 
 pub(super) struct Facts<'n> {
     network: &'n Network,
     origins: Origins<'n>,
     boundaries: HashMap<Region, Vec<usize>>,
-    /// For each tensor, the loops and conditionals that it lies in.
-    regions: Vec<Vec<Region>>,
+    nesting: Nesting,
     is_never_negative: Vec<bool>,
 }
 
@@ -22,11 +21,9 @@ impl<'n> Facts<'n> {
             network,
             origins: Origins::of(network),
             boundaries: network.boundaries(),
-            regions: vec![Vec::new(); count],
+            nesting: Nesting::of(network),
             is_never_negative: vec![false; count],
         };
-        // A region's outputs depend on layers that come later, so one pass is not enough.
-        while facts.has_regions() && facts.spread_regions() {}
         for layer in &network.layers {
             let is_never_negative = facts.gives_no_negative(layer);
             layer
@@ -35,38 +32,6 @@ impl<'n> Facts<'n> {
                 .for_each(|id| facts.is_never_negative[id.index()] = is_never_negative);
         }
         facts
-    }
-
-    fn spread_regions(&mut self) -> bool {
-        let mut has_changed = false;
-        for layer in &self.network.layers {
-            let of_inputs = |layer: &Layer| {
-                layer
-                    .inputs
-                    .iter()
-                    .flatten()
-                    .flat_map(|&id| self.regions(id))
-                    .copied()
-                    .collect::<Vec<_>>()
-            };
-            let mut regions = match layer.kind {
-                LayerKind::LoopOutput { region, .. } | LayerKind::ConditionalOutput(region) => self
-                    .boundary(region)
-                    .flat_map(of_inputs)
-                    .filter(|&other| other != region)
-                    .collect(),
-                LayerKind::Recurrence(region) | LayerKind::Iterator { region, .. } => vec![region],
-                LayerKind::ConditionalInput(region) => [of_inputs(layer), vec![region]].concat(),
-                _ => of_inputs(layer),
-            };
-            regions.sort_by_key(|region| region.0);
-            regions.dedup();
-            for id in &layer.outputs {
-                has_changed |=
-                    std::mem::replace(&mut self.regions[id.index()], regions.clone()) != regions;
-            }
-        }
-        has_changed
     }
 
     /// Follows arithmetic on shapes only, which is too small to overflow.
@@ -97,7 +62,7 @@ impl<'n> Facts<'n> {
     }
 
     pub fn regions(&self, id: TensorId) -> &[Region] {
-        &self.regions[id.index()]
+        self.nesting.regions(id)
     }
 
     pub fn boundary(&self, region: Region) -> impl Iterator<Item = &'n Layer> {

@@ -21,7 +21,7 @@ use trtforge_tensor::Bounds;
 use crate::artifact::stored::name_for;
 use crate::report::{ExportReport, RetypedPort};
 use crate::shapes::Unbounded;
-use crate::{Compiled, Compiler, Dimension, Error, FileClaims, Input, OutputFile, Profile, Result};
+use crate::{Compiled, Compiler, Dimension, Error, Input, OutputFile, Profile, Result};
 
 /// The metadata that says what a file was exported for. Users keep these files, so a change to its
 /// meaning needs a new number.
@@ -73,6 +73,7 @@ impl Compiled {
             opset: model.header.opsets[""],
             retyped: RetypedPort::list(&self),
             partition: self.partition(),
+            precision: self.precision().clone(),
             ..ExportReport::default()
         };
         Ok(Exported { compiled: self, model, report })
@@ -107,7 +108,7 @@ impl Exported {
         &self.model
     }
 
-    /// Writes a file that appears whole or not at all, and never over one of the model's. Weights
+    /// Writes a file that appears whole or not at all, and never over a sample or one of the model's. Weights
     /// beyond 2 GB go into one file beside it.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<ExportReport> {
         self.save_within(path.as_ref(), LARGEST_FILE)
@@ -116,7 +117,7 @@ impl Exported {
     #[doc(hidden)]
     pub fn save_within(&self, path: &Path, largest_file: usize) -> Result<ExportReport> {
         let sources = &self.compiled.model.files;
-        FileClaims::reading(sources).write(path)?;
+        self.compiled.compiler.claims(&self.compiled.model).write(path)?;
         let (mut output, mut file) =
             (OutputFile::create(path)?, export(&self.model).map_err(Error::Export)?);
         let name = path.file_name().unwrap_or_default().to_string_lossy();

@@ -10,7 +10,7 @@ use trtforge_graph::SourceFile;
 use super::output::Destination;
 use crate::{Error, Result};
 
-const IS_READ: &str = "it is one of the files that are being read";
+pub(crate) const IS_READ: &str = "it is one of the files that are being read";
 
 /// What two paths have in common if they name one file.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -51,10 +51,17 @@ impl FileClaims {
     /// With these files as its inputs.
     pub fn reading(sources: &[SourceFile]) -> Self {
         let inodes = sources.iter().filter_map(SourceFile::inode);
-        Self {
-            read: inodes.map(|(device, inode)| Identity::Inode(device, inode)).collect(),
-            ..Self::default()
-        }
+        let read = inodes.map(|(device, inode)| Identity::Inode(device, inode)).collect();
+        let mut claims = Self { read, ..Self::default() };
+        // A newer file may have taken one's place.
+        claims.protect(sources.iter().map(SourceFile::absolute));
+        claims
+    }
+
+    /// Adds inputs, whatever has been claimed for writing so far.
+    pub(crate) fn protect(&mut self, paths: impl IntoIterator<Item = impl AsRef<Path>>) {
+        let files = paths.into_iter().filter(|path| path.as_ref().is_file());
+        self.read.extend(files.map(|path| Identity::of(path.as_ref())));
     }
 
     /// Fails if an output is one of these files, by any path. All of them are claimed even then.

@@ -3,12 +3,15 @@
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::{BorrowedFd, RawFd};
+use std::os::unix::fs::{OpenOptionsExt, symlink};
 use std::path::{Path, PathBuf};
 
-use atomic_write_file::AtomicWriteFile;
+use atomic_write_file::unix::OpenOptionsExt as _;
+use atomic_write_file::{AtomicWriteFile, OpenOptions};
 use bytes::Bytes;
 use nix::unistd::{AccessFlags, access};
 
+use super::occupy_standard_descriptors;
 use crate::report::SavedFile;
 use crate::{Error, Result};
 
@@ -86,54 +89,69 @@ pub struct OutputFile {
 }
 
 enum Sink {
-    Atomic(AtomicWriteFile),
+    /// With the path that it will have, without links.
+    Atomic(AtomicWriteFile, PathBuf),
     Direct(File),
 }
 
 impl OutputFile {
     /// A link keeps pointing at the new file.
     pub fn create(path: &Path) -> Result<Self> {
-        let open = || match Destination::of(path)? {
-            Destination::File(file) => {
-                AtomicWriteFile::options().read(true).open(file).map(Sink::Atomic)
-            }
-            Destination::Stream(stream) => {
-                File::options().write(true).open(stream).map(Sink::Direct)
-            }
-            Destination::Descriptor(number) => duplicate(number).map(Sink::Direct),
-        };
+        Self::create_with(path, &mut AtomicWriteFile::options())
+    }
+
+    /// A file that only its owner can read, whatever the umask and its folder allow.
+    pub(crate) fn create_private(path: &Path) -> Result<Self> {
+        Self::create_with(path, AtomicWriteFile::options().preserve_mode(false).mode(0o600))
+    }
+
+    fn create_with(path: &Path, options: &mut OpenOptions) -> Result<Self> {
+        let mut open =
+            || match occupy_standard_descriptors().and_then(|()| Destination::of(path))? {
+                Destination::File(file) => Ok(Sink::Atomic(options.read(true).open(&file)?, file)),
+                Destination::Stream(stream) => {
+                    File::options().write(true).open(stream).map(Sink::Direct)
+                }
+                Destination::Descriptor(number) => duplicate(number).map(Sink::Direct),
+            };
         Ok(Self { sink: open().map_err(|error| Error::write(path, error))?, path: path.to_owned() })
     }
 
     /// The file that will get the name, unless this is a device or a pipe.
     pub(crate) fn unnamed_file(&self) -> Option<&File> {
-        if let Sink::Atomic(file) = &self.sink { Some(file.as_file()) } else { None }
+        if let Sink::Atomic(file, _) = &self.sink { Some(file.as_file()) } else { None }
     }
 
     /// Writes the next part of the contents.
     pub fn append(&mut self, part: &[u8]) -> Result<()> {
         let written = match &mut self.sink {
-            Sink::Atomic(file) => file.write_all(part),
+            Sink::Atomic(file, _) => file.write_all(part),
             Sink::Direct(file) => file.write_all(part),
         };
         written.map_err(|error| Error::write(&self.path, error))
     }
 
-    /// Writes the files that this one needs beside it, each from its name and its parts.
+    /// Writes the files that this one needs beside it, each from its name and its parts. If the path is
+    /// a link into another folder, they go there, and each gets a link too.
     pub(crate) fn write_beside(
         &self,
         files: impl IntoIterator<Item = (String, Vec<Bytes>)>,
     ) -> Result<Vec<SavedFile>> {
         let write = |(name, parts): (String, Vec<Bytes>)| {
-            if self.unnamed_file().is_none() {
+            let Sink::Atomic(_, target) = &self.sink else {
                 return Err(Error::write(
                     &self.path,
                     "the model needs files beside it, and this is no regular file",
                 ));
+            };
+            let (path, beside_target) =
+                (self.path.with_file_name(&name), target.with_file_name(name));
+            Self::write(&beside_target, &parts)?;
+            // The name follows from the contents, so a file that has it will do.
+            if !path.exists() {
+                symlink(&beside_target, &path).map_err(|error| Error::write(&path, error))?;
             }
-            let (path, bytes) =
-                (self.path.with_file_name(name), parts.iter().map(|part| part.len() as u64).sum());
-            Self::write(&path, &parts).map(|()| SavedFile { path, bytes })
+            Ok(SavedFile { path, bytes: parts.iter().map(|part| part.len() as u64).sum() })
         };
         files.into_iter().map(write).collect()
     }
@@ -155,15 +173,18 @@ impl OutputFile {
 
     /// Puts the file in its place.
     pub fn commit(self) -> Result<()> {
-        let Sink::Atomic(file) = self.sink else { return Ok(()) };
+        let Sink::Atomic(file, _) = self.sink else { return Ok(()) };
         file.commit().map_err(|error| Error::write(&self.path, error))
     }
 
     /// Writes a whole file.
     pub fn write(path: &Path, parts: &[impl AsRef<[u8]>]) -> Result<()> {
-        let mut file = Self::create(path)?;
-        parts.iter().try_for_each(|part| file.append(part.as_ref()))?;
-        file.commit()
+        Self::create(path)?.commit_with(parts)
+    }
+
+    pub(crate) fn commit_with(mut self, parts: &[impl AsRef<[u8]>]) -> Result<()> {
+        parts.iter().try_for_each(|part| self.append(part.as_ref()))?;
+        self.commit()
     }
 }
 

@@ -9,8 +9,8 @@ use trtforge_tensor::Tensor;
 use super::Calibrator;
 use super::deviation::{Deviation, Expected};
 use super::measure::Choices;
-use super::samples::Sample;
 use crate::Result;
+use crate::samples::Sample;
 
 /// The arithmetic to spend, where the model is so small that one row takes less. It is no time, so
 /// that results are the same on every machine.

@@ -5,7 +5,7 @@ use rustc_hash::FxHashMap;
 use trtforge_layers::TensorId;
 use trtforge_passes::precision::Policy;
 use trtforge_passes::quantization::{Candidate, Group, Statistics};
-use trtforge_tensor::Tensor;
+use trtforge_tensor::{Tensor, with_threads};
 
 use super::Calibrator;
 use super::deviation::Expected;
@@ -60,10 +60,11 @@ impl Calibrator<'_> {
                 phase.advance()?;
             }
             let measured = groups.par_iter().zip(meters.statistics).zip(meters.flops);
-            choices.par_extend(measured.map(|((group, statistics), flops)| Choices {
+            let measured = measured.map(|((group, statistics), flops)| Choices {
                 candidates: group.candidates(Some(&statistics)),
                 flops,
-            }));
+            });
+            with_threads(|| choices.par_extend(measured));
             phase.advance()?;
         }
         Ok(choices)

@@ -13,20 +13,21 @@ use std::path::Path;
 
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
+use trtforge_formats::check_unchanged;
 use trtforge_layers::{LayerKind, Target};
 use trtforge_passes::precision::{self, Policy};
 use trtforge_passes::quantization::{Group, Plan, Scheme, Sites};
-use trtforge_tensor::{DType, Tensor};
+use trtforge_tensor::{DType, Tensor, with_threads};
 
 use crate::cache::{Cache, CacheKey};
-use crate::compile::half::{in_sample, pinned_nodes};
+use crate::compile::half::pinned_nodes;
 use crate::compile::{Conversion, Retry};
 use crate::error::bad_setting;
 use crate::observer::Phase;
 use crate::partition::Partition;
+use crate::samples::Sample;
 use crate::session::Executor;
 use crate::{Error, Fallback, Notice, Profiles, Result, Selector};
-pub(crate) use samples::Sample;
 use samples::Samples;
 use search::Search;
 
@@ -116,7 +117,7 @@ impl Conversion<'_> {
                 );
             }
             let candidates: Vec<_> =
-                groups.par_iter().flat_map(|group| group.narrowest()).collect();
+                with_threads(|| groups.par_iter().flat_map(|group| group.narrowest()).collect());
             return Ok(Calibration {
                 plan: Plan::of(&candidates, false),
                 ..Calibration::default()
@@ -172,7 +173,8 @@ impl Conversion<'_> {
             self.partition(profiles, None)
                 .is_ok_and(|whole| whole.segments[0].network.check_batch_axis().is_ok())
         };
-        let samples = Samples::scan(place, self.model, &profiles.span, has_batch_axis)?;
+        let samples =
+            Samples::scan(place, self.model, &profiles.span, &**observer, has_batch_axis)?;
         let (converted, allowed) =
             (self.partition(&samples.profiles, fallback)?, settings.max_error());
         let outside =
@@ -193,7 +195,12 @@ impl Conversion<'_> {
             ),
         );
         let (cache, set_aside) = (Cache::of(&settings.cache), samples.set_aside.clone());
+        // The key stands for the files as they were read, and a change is also the likeliest cause of an error.
+        let files = samples.files.clone();
+        let check_files =
+            || files.check_unchanged().and_then(|()| Ok(check_unchanged(&self.model.files)?));
         if let Some(cached) = cache.as_ref().and_then(|cache| cache.get_value(key)) {
+            check_files()?;
             return Ok(Calibration { set_aside, is_cached: true, ..cached });
         }
 
@@ -203,12 +210,15 @@ impl Conversion<'_> {
         let calibrator =
             &Calibrator { conversion: self, samples, converted, float, sites, groups, executor };
         let mut policy = policy.clone();
-        let (references, choices) =
-            (calibrator.references(&mut policy)?, calibrator.choices(&mut policy)?);
-        let (plan, error, widened) =
+        let mut search = || {
+            let (references, choices) =
+                (calibrator.references(&mut policy)?, calibrator.choices(&mut policy)?);
             Search { calibrator, choices: &choices, policy: &policy, references: &references }
-                .run(allowed, settings.quantization.max_error.is_none())?;
-        drop(choices);
+                .run(allowed, settings.quantization.max_error.is_none())
+        };
+        let found = search();
+        check_files()?;
+        let (plan, error, widened) = found?;
         let layer_counts = arithmetic_layers(&calibrator.converted);
         let calibration = Calibration {
             plan,
@@ -242,7 +252,7 @@ impl Calibrator<'_> {
         if self.conversion.compiler.observer.is_cancelled() {
             return Err(Error::Cancelled);
         }
-        let inputs = sample.read(&self.samples.profiles)?;
-        in_sample(&sample.place, self.executor.borrow_mut().run(&inputs, &(), run_segment))
+        let inputs = sample.blame(self.samples.profiles.fit(&sample.read()?))?;
+        sample.blame(self.executor.borrow_mut().run(&inputs, &(), run_segment))
     }
 }

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::{PartitionReport, RetypedPort, SavedFile};
+use super::{PartitionReport, PrecisionReport, RetypedPort, SavedFile};
 
 /// What an export wrote.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -18,6 +18,8 @@ pub struct ExportReport {
     /// What was converted and what stays, if the settings allow fallback.
     #[serde(rename = "split", skip_serializing_if = "Option::is_none")]
     pub partition: Option<PartitionReport>,
+    /// What is in 16 bits or quantized, and what was assumed for that.
+    pub precision: PrecisionReport,
     /// The file with the weights, if the model needs one.
     pub files_beside: Vec<SavedFile>,
 }

@@ -1,11 +1,13 @@
 //! A session's engines on a GPU, each with one execution context.
 
-use trtforge_cuda::ForeignStream;
+use std::sync::Arc;
+
+use trtforge_cuda::{CallerContext, CudaContext, ForeignStream};
 use trtforge_graph::{Model, Node};
 use trtforge_profiler::cost;
 use trtforge_tensor::Tensor;
 use trtforge_tensorrt::{
-    ContextOptions, DeviceTensor, Engine, EnginePort, Operand, Runner, Step, StepTimes,
+    Allocate, ContextOptions, Engine, EnginePort, Operand, Runner, Step, StepTimes,
 };
 
 use super::runtime_cache::RuntimeCache;
@@ -134,6 +136,7 @@ impl Engines {
         number: usize,
         work: impl FnOnce(&mut Runner) -> Result<T>,
     ) -> Result<T> {
+        let _caller = CallerContext::enter(self.gpu())?;
         self.each[number].cell.with_dependent_mut(|engine, current| match current {
             Some(runner) => work(runner),
             None => work(current.insert(Runner::new(engine.context(&self.options)?))),
@@ -171,27 +174,30 @@ impl Engines {
 
     /// For a model that is one engine.
     #[expect(unsafe_code)]
-    pub unsafe fn run_on_device(
+    pub unsafe fn run_into(
         &mut self,
         inputs: Vec<Operand>,
         stream: ForeignStream,
-    ) -> Result<Vec<DeviceTensor>> {
+        allocate: Allocate,
+    ) -> Result<()> {
         let engine = &self.each[0];
         let ports = engine.input_order.iter().zip(engine.cell.borrow_owner().inputs());
         let ordered = ports.map(|(&position, port)| match &inputs[position] {
             Operand::Host(tensor) => Operand::Host(tensor.cast(port.dtype)),
             on_device => on_device.clone(),
         });
-        let ordered: Vec<_> = ordered.collect();
+        let (ordered, output_order) = (ordered.collect::<Vec<_>>(), engine.output_order.clone());
+        // Outputs that only the engine has come after the model's.
+        let allocate = &mut |index, dtype, shape: &[usize]| {
+            let position = output_order.iter().position(|&of_engine| of_engine == index);
+            allocate(position.unwrap_or(output_order.len() + index), dtype, shape)
+        };
         // SAFETY: the caller vouches for the operands.
-        let results =
-            self.with_runner(0, |runner| Ok(unsafe { runner.run_on_device(&ordered, stream) }?))?;
-        let mut results: Vec<_> = results.into_iter().map(Some).collect();
-        Ok(self.each[0]
-            .output_order
-            .iter()
-            .filter_map(|&position| results[position].take())
-            .collect())
+        self.with_runner(0, |runner| Ok(unsafe { runner.run_into(&ordered, stream, allocate) }?))
+    }
+
+    pub fn gpu(&self) -> &Arc<CudaContext> {
+        self.each[0].cell.borrow_owner().gpu()
     }
 
     fn engines(&self) -> impl Iterator<Item = &Engine> {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use trtforge_cuda::{CudaContext, Driver};
+use trtforge_cuda::{CallerContext, CudaContext, Driver};
 use trtforge_formats::check_unchanged;
 use trtforge_graph::Model;
 use trtforge_tensorrt::{Engine, EnginePort};
@@ -13,8 +13,14 @@ use crate::partition::one_segment_model;
 use crate::shapes::Unbounded;
 use crate::{Artifact, Dimension, Error, Input, Profile, Profiles, Range, Result, requirements};
 
-pub(super) fn open(number: usize) -> Result<Arc<CudaContext>> {
-    Ok(Driver::load()?.open(number)?)
+/// The thread's current device is the same afterwards.
+pub(super) fn on_gpu<T>(
+    number: usize,
+    work: impl FnOnce(Arc<CudaContext>) -> Result<T>,
+) -> Result<T> {
+    let driver = Driver::load()?;
+    let _caller = CallerContext::save(driver);
+    work(driver.open(number)?)
 }
 
 /// Adds to TensorRT's error what the GPU or its driver lacks.
@@ -29,12 +35,23 @@ fn with_cause(error: Error, number: usize) -> Error {
 
 impl Artifact {
     pub(crate) fn load_engines(&self, number: usize) -> Result<Vec<Engine>> {
-        let gpu = open(number)?;
-        let load =
-            |plan: &bytes::Bytes| Ok(Engine::load(plan, gpu.clone(), self.observer.logger())?);
-        let engines: Result<Vec<_>> = self.plans.iter().map(load).collect();
-        check_unchanged(&self.sources)?;
+        let engines = on_gpu(number, |gpu| {
+            let load =
+                |plan: &bytes::Bytes| Ok(Engine::load(plan, gpu.clone(), self.observer.logger())?);
+            self.plans.iter().map(load).collect()
+        });
+        check_unchanged(self.mapped_files())?;
         engines.map_err(|error| with_cause(error, number))
+    }
+
+    /// The names of the inputs whose elements TensorRT reads on the host, to compute shapes.
+    pub(crate) fn shape_inputs(&self, number: usize) -> Result<Vec<String>> {
+        let engines = self.load_engines(number)?;
+        let inputs = engines.iter().flat_map(Engine::inputs);
+        Ok(inputs
+            .filter(|port| port.ranges[0].values.is_some())
+            .map(|port| port.name.clone())
+            .collect())
     }
 
     pub(super) fn session_on_gpu(
@@ -44,7 +61,9 @@ impl Artifact {
     ) -> Result<Session> {
         let (engines, observer) = (self.load_engines(number)?, &*self.observer);
         let (model, profiles, sources) = match &self.model {
-            Some(model) => (model.clone(), profile_around(model, &engines)?, self.sources.clone()),
+            Some(model) => {
+                (model.clone(), profile_around(model, &engines)?, self.mapped_files().into())
+            }
             None => {
                 let model =
                     one_segment_model(&names(engines[0].inputs()), &names(engines[0].outputs()));

@@ -23,7 +23,7 @@ pub use executor::Executor;
 pub(crate) use load::profiles_of;
 pub use timings::{BenchSettings, Inference, LayerTimes, StepSettings, Timings};
 
-use crate::files::read_assigned;
+use crate::files::{pin, read_assigned};
 use crate::partition::Partition;
 use crate::shapes::Unbounded;
 use crate::{Artifact, Compiled, Error, Notice, Observer, Profiles, Result, ShapeOptions, Stage};
@@ -32,7 +32,7 @@ use {
     crate::Input,
     crate::error::bad_inputs,
     trtforge_cuda::ForeignStream,
-    trtforge_tensorrt::{DeviceTensor, Operand},
+    trtforge_tensorrt::{Allocate, DeviceTensor, Operand},
 };
 
 /// Where the segments run. The other nodes run on ONNX Runtime, on the CPU.
@@ -52,7 +52,7 @@ impl Device {
         match self {
             Self::Cpu => Ok(()),
             #[cfg(gpu)]
-            Self::Gpu(number) => load::open(number).map(drop),
+            Self::Gpu(number) => load::on_gpu(number, |_| Ok(())),
             #[cfg(not(gpu))]
             Self::Gpu(_) => Err(Error::no_gpu()),
         }
@@ -96,6 +96,13 @@ enum Segments {
     Evaluated(Arc<Partition>),
     #[cfg(gpu)]
     Loaded(engines::Engines),
+}
+
+#[cfg(gpu)]
+fn is_partly_on_cpu() -> Error {
+    Error::Inputs(
+        "this model runs wholly or partly on the CPU, so its inputs must be there too".into(),
+    )
 }
 
 impl Compiled {
@@ -159,12 +166,18 @@ impl Compiled {
 impl Artifact {
     /// Loads the engines onto a GPU. They can hold code for it, so load only those that you trust.
     pub fn session(&self, settings: impl Into<SessionSettings>) -> Result<Session> {
-        let settings: SessionSettings = settings.into();
+        let mut settings: SessionSettings = settings.into();
+        settings.runtime_cache.iter_mut().for_each(pin);
         let Device::Gpu(number) = settings.device else {
             let path = self.sources.first().map_or("the artifact".into(), |file| file.path.clone());
             return Err(Error::AlreadyBuilt(path));
         };
         self.session_on_gpu(number, settings)
+    }
+
+    #[cfg(not(gpu))]
+    pub(crate) fn shape_inputs(&self, _: usize) -> Result<Vec<String>> {
+        Err(Error::no_gpu())
     }
 
     #[cfg(not(gpu))]
@@ -227,11 +240,10 @@ impl Session {
         Ok(outputs?.into_iter().zip(&self.outputs).map(cast).collect())
     }
 
-    /// [`Session::run`] for tensors that stay on the GPU, in the order of the caller's stream. The model
-    /// must be one engine. Tensors on the GPU have the engine's types.
+    /// [`Session::run_into`] for a caller that has no allocator.
     ///
     /// # Safety
-    /// As for [`Runner::run_on_device`](crate::tensorrt::Runner::run_on_device).
+    /// As for that.
     #[cfg(gpu)]
     #[expect(unsafe_code)]
     pub unsafe fn run_on_device(
@@ -239,11 +251,29 @@ impl Session {
         inputs: Vec<Operand>,
         stream: ForeignStream,
     ) -> Result<Vec<DeviceTensor>> {
+        let gpu = self.only_engine().ok_or_else(is_partly_on_cpu)?.gpu().clone();
+        // SAFETY: the caller vouches for the inputs, and the outputs wait before they are freed.
+        DeviceTensor::collect(&gpu, stream, |allocate| unsafe {
+            self.run_into(inputs, stream, allocate)
+        })
+    }
+
+    /// [`Session::run`] for tensors that stay on the GPU, in the order of the caller's stream and in
+    /// the caller's memory. The model must be one engine. Tensors on the GPU have the engine's types.
+    ///
+    /// # Safety
+    /// As for [`Runner::run_into`](crate::tensorrt::Runner::run_into).
+    #[cfg(gpu)]
+    #[expect(unsafe_code)]
+    pub unsafe fn run_into(
+        &mut self,
+        inputs: Vec<Operand>,
+        stream: ForeignStream,
+        allocate: Allocate,
+    ) -> Result<()> {
         let (is_one_engine, span) = (self.is_one_engine(), &self.profiles.span);
         let (Segments::Loaded(engines), true) = (&mut self.segments, is_one_engine) else {
-            bad_inputs!(
-                "this model runs wholly or partly on the CPU, so its inputs must be there too"
-            );
+            return Err(is_partly_on_cpu());
         };
         if inputs.len() != span.inputs.len() {
             bad_inputs!("the model has {} inputs, not {}", span.inputs.len(), inputs.len());
@@ -254,7 +284,7 @@ impl Session {
         };
         let inputs = inputs.into_iter().zip(&span.inputs).map(fit).collect::<Result<_>>()?;
         // SAFETY: the caller vouches for the operands.
-        unsafe { engines.run_on_device(inputs, stream) }
+        unsafe { engines.run_into(inputs, stream, allocate) }
     }
 
     /// What TensorRT's inspector says of each engine's layers: its JSON, or a line for each layer.

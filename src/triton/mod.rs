@@ -12,12 +12,12 @@ use trtforge_graph::{Model, ValueId};
 use crate::compile::{Conversion, Retry};
 use crate::report::{PartitionReport, PortReport, PrecisionReport, ReportedDim};
 use crate::{
-    Compiled, Compiler, Device, Error, Fallback, Input, Named, OutputFile, ParserVersion, Profile,
-    Result, Settings, ShapeOptions,
+    Artifact, Compiled, Compiler, Device, Error, Fallback, Input, Named, OutputFile, ParserVersion,
+    Profile, Result, Settings, ShapeOptions,
 };
 use config::Config;
 pub use config::TritonBackend;
-use repository::NewVersion;
+use repository::{NewVersion, PLAN};
 
 /// Of `trtforge.json`, which `python/trtforge/triton.py` reads. Users keep repositories, so a change
 /// to its meaning needs a new number.
@@ -47,6 +47,13 @@ pub struct TritonReport {
     pub partition: Option<PartitionReport>,
 }
 
+pub(crate) fn model_folder(repository: &Path, name: &str) -> Result<PathBuf> {
+    match name.is_empty() || name.starts_with('.') || name.contains(['/', '\0']) {
+        true => Err(Error::Triton(format!("`{name}` is no name for a model's folder"))),
+        false => Ok(repository.join(name)),
+    }
+}
+
 impl Compiler {
     /// Adds a model to a repository as the next version of `name`. For a GPU that builds its engines.
     pub fn triton(
@@ -56,14 +63,11 @@ impl Compiler {
         name: &str,
         device: Device,
     ) -> Result<TritonReport> {
-        if name.is_empty() || name.starts_with('.') || name.contains(['/', '\0']) {
-            return Err(Error::Triton(format!("`{name}` is no name for a model's folder")));
-        }
-        let (compiled, folder) = (self.compile(model)?, repository.join(name));
-        let batching = compiled.largest_batch();
+        let folder = model_folder(repository, name)?;
+        self.claims(model).fill(&folder)?;
+        let compiled = self.compile(model)?;
+        let mut batching = compiled.largest_batch();
         let (inputs, outputs) = compiled.ports()?;
-        let with_values =
-            compiled.profiles.span.inputs.iter().filter(|input| !input.values.is_empty());
         let mut config = Config {
             name: name.into(),
             backend: TritonBackend::Python,
@@ -71,14 +75,23 @@ impl Compiler {
             max_batch_size: *batching.as_ref().unwrap_or(&0),
             inputs,
             outputs,
-            shape_tensors: with_values.map(|input| input.name.clone()).collect(),
+            shape_tensors: Vec::new(),
             profiles: compiled.profiles.each().len(),
         };
         let (version, partition) = match device {
             Device::Cpu => (compiled.write_for_cpu(&folder, &config)?, compiled.partition()),
             Device::Gpu(_) => compiled.write_for_gpu(&folder, &mut config)?,
         };
-        let published = version.publish(&config.text()?)?;
+        let publication = version.take_turn()?;
+        if let Some(earlier) = publication.unbatched_plan()
+            && batching.is_ok()
+            && config.backend == TritonBackend::TensorrtPlan
+        {
+            config.max_batch_size = 0;
+            batching =
+                Err(format!("version {earlier} may mix the rows, and shares the configuration"));
+        }
+        let published = publication.publish(&config.text()?)?;
         Ok(TritonReport {
             folder,
             version: published.version,
@@ -226,7 +239,8 @@ impl Compiled {
             (None, false) => "model.engine",
             (None, true) => {
                 config.backend = TritonBackend::TensorrtPlan;
-                "model.plan"
+                config.shape_tensors = self.shape_tensors(&artifact)?;
+                PLAN
             }
         };
         config.text()?;
@@ -236,6 +250,16 @@ impl Compiled {
             write_python_files(&version, config, file, None)?;
         }
         Ok((version, report.partition))
+    }
+
+    /// The inputs that the engine takes as shape tensors. One with a range for its values may be read
+    /// as data only, and Triton refuses a wrong flag.
+    #[doc(hidden)]
+    pub fn shape_tensors(&self, artifact: &Artifact) -> Result<Vec<String>> {
+        if self.profiles.span.inputs.iter().all(|input| input.values.is_empty()) {
+            return Ok(Vec::new());
+        }
+        artifact.shape_inputs(self.compiler.settings.target.current_gpu)
     }
 }
 

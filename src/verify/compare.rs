@@ -91,7 +91,10 @@ impl Tolerance {
         if !expected.dtype().is_float() && !is_code {
             let wrong =
                 actual.to_i64().iter().zip(&*expected.to_i64()).filter(|(a, b)| a != b).count();
-            return Difference::Integers { wrong, total };
+            return match wrong == 0 && expected.bytes().iter().all(|&byte| byte == 0) {
+                true => Difference::Nothing(Blank::Zeros),
+                false => Difference::Integers { wrong, total },
+            };
         }
         let gap = |a: f64, b: f64| match a == b || (a.is_nan() && b.is_nan()) {
             true => 0.0,
@@ -110,7 +113,10 @@ impl Tolerance {
         if finite.is_empty() && largest_gap == 0.0 {
             return Difference::Nothing(Blank::NotFinite);
         }
-        // A mask's fill values must not set the scale for the others, so they form groups of their element.
+        if largest_gap == 0.0 && finite.iter().all(|element| element.size == 0.0) {
+            return Difference::Nothing(Blank::Zeros);
+        }
+        // A mask's fill values must not set the scale for the others, so they form groups of their own.
         finite.sort_unstable_by(|a, b| a.size.total_cmp(&b.size));
         let is_together = |a: &Element, b: &Element| {
             is_code || !is_fill_beside(b.size, a.size) || (a.size == 0.0 && self.is_by_norm)
@@ -161,6 +167,8 @@ pub enum Blank {
     Empty,
     /// Every element is NaN or infinite.
     NotFinite,
+    /// Every finite element is 0.
+    Zeros,
 }
 
 /// Why a difference beyond the limit is no fault.
@@ -237,6 +245,9 @@ impl fmt::Display for Difference {
             }
             Self::Nothing(Blank::NotFinite) => {
                 f.write_str("it is all NaN or infinite on both sides, which proves nothing")
+            }
+            Self::Nothing(Blank::Zeros) => {
+                f.write_str("it is all zeros on both sides, which proves little")
             }
             Self::Rounding(difference, Excuse::Cancellation) => {
                 write!(f, "{difference}; that is rounding near zero")

@@ -9,7 +9,7 @@ use super::judge::{Case, Judge};
 use super::{Difference, Divergence};
 use crate::onnx_runtime::{OrtModel, Purpose};
 use crate::partition::value_bytes;
-use crate::{Profile, Result};
+use crate::{Error, Profile, Profiles, Result};
 
 /// Nodes are compared in rounds, since all their results together may not fit into memory. A round has
 /// up to this many bytes of results, or as many as a few of the largest.
@@ -77,12 +77,9 @@ impl Judge<'_> {
         }
         let case @ Case { model, profiles, inputs, .. } = parts.as_ref().unwrap_or(whole);
         for round in self.rounds(case)? {
-            let expected = reference(model, round.iter().flat_map(Node::writes).collect(), inputs)?;
-            if expected.is_empty() {
-                continue;
-            }
-            let outputs = expected.iter().map(|(id, _)| *id).collect();
-            let actual = (self.run)(&with_outputs(model, outputs), profiles.clone(), inputs)?;
+            let mut expected =
+                reference(model, round.iter().flat_map(Node::writes).collect(), inputs)?;
+            let actual = self.run_for_values(model, profiles, inputs, &mut expected)?;
             for ((id, expected), actual) in expected.into_iter().zip(actual) {
                 let difference = tolerance.compare(&actual, &expected);
                 if difference.is_tolerated()
@@ -109,6 +106,30 @@ impl Judge<'_> {
             }
         }
         Ok(None)
+    }
+
+    /// Computes the values of `expected`, and drops those that an engine cannot output, such as float64
+    /// ones. A fault in one of those shows in the next value that it can.
+    fn run_for_values(
+        &mut self,
+        model: &Model,
+        profiles: &Profiles,
+        inputs: &[Tensor],
+        expected: &mut Vec<(ValueId, Tensor)>,
+    ) -> Result<Vec<Tensor>> {
+        while !expected.is_empty() {
+            let (count, outputs) = (expected.len(), expected.iter().map(|(id, _)| *id).collect());
+            let result = (self.run)(&with_outputs(model, outputs), profiles.clone(), inputs);
+            if let Err(Error::Refused(refused)) = &result {
+                expected.retain(|(id, _)| {
+                    refused.ports.iter().all(|port| port.name != model[*id].name)
+                });
+            }
+            if expected.len() == count {
+                return result;
+            }
+        }
+        Ok(Vec::new())
     }
 
     /// Tries the last node alone, on ONNX Runtime's inputs to it, and then twice as many each time.

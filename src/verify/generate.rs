@@ -15,6 +15,8 @@ use crate::{Error, Profile};
 /// With fewer sets, single integers and booleans would take too few values.
 const FEWEST_SETS_FOR_INTEGERS: usize = 4;
 
+const LONG_LENGTHS: [i64; 2] = [1_000, 16_000];
+
 pub enum Generated {
     Accepted {
         inputs: Vec<Tensor>,
@@ -88,13 +90,15 @@ impl<'g> Generator<'g> {
         }
     }
 
-    /// Picks the most varied style of values that leaves no more outputs all NaN than `safe` does.
+    /// Picks the most varied style of values that leaves no more outputs blank than `safe` does.
     fn best_values(&mut self, point: &Point, safe: Generated) -> Generated {
+        // Outputs that are all NaN, and then those that are all zeros.
         let blanks = |generated: &Generated| {
-            let Generated::Accepted { outputs, .. } = generated else { return usize::MAX };
-            let is_blank =
-                |output: &&Tensor| !output.to_f32().iter().any(|number| number.is_finite());
-            outputs.iter().flatten().filter(is_blank).count()
+            let Generated::Accepted { outputs, .. } = generated else { return [usize::MAX; 2] };
+            [f32::is_finite, |number: f32| number.is_finite() && number != 0.0].map(|is_shown| {
+                let lacks = |output: &&Tensor| !output.to_f32().iter().copied().any(is_shown);
+                outputs.iter().flatten().filter(lacks).count()
+            })
         };
         let mut best = safe;
         let bolder_styles: &[_] =
@@ -106,8 +110,16 @@ impl<'g> Generator<'g> {
                 break;
             }
         }
-        let positive = (blanks(&best) > 0).then(|| self.attempt(point, Style::Positive));
-        positive.filter(|positive| blanks(positive) < blanks(&best)).unwrap_or(best)
+        // An integer may be a length that masks the rest: a dimension, or a count of audio samples.
+        let longest = point.iter().flat_map(|(shape, _)| shape).max().map(|&length| length as i64);
+        let lengths = longest.into_iter().chain(LONG_LENGTHS).filter(|_| self.has_integers);
+        for style in
+            [Style::Positive].into_iter().chain(lengths.map(Style::Length)).collect::<Vec<_>>()
+        {
+            let other = (blanks(&best) > [0; 2]).then(|| self.attempt(point, style));
+            best = other.filter(|other| blanks(other) < blanks(&best)).unwrap_or(best);
+        }
+        best
     }
 
     /// `None` if the corner leads to a point that another one has covered.

@@ -3,6 +3,7 @@
 pub(crate) mod compare;
 mod dimensions;
 mod divergence;
+mod evidence;
 #[doc(hidden)]
 pub(crate) mod generate;
 mod judge;
@@ -16,7 +17,7 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 use trtforge_formats::check_unchanged;
-use trtforge_graph::{Model, Node};
+use trtforge_graph::{Model, Node, SourceFile};
 use trtforge_tensor::{DType, Tensor};
 
 pub use compare::{Blank, Difference, Excuse};
@@ -25,8 +26,8 @@ pub use verdict::{Comparison, Divergence, Finding, Mismatch, Reference, Verdict}
 
 use crate::onnx_runtime::{OrtModel, Purpose};
 use crate::partition::in_onnx_operators;
-use crate::quantize::Sample;
 use crate::report::some_of;
+use crate::samples::Sample;
 use crate::{
     Compiled, Device, Error, Notice, Precision, Profiles, Result, Session, SessionSettings,
 };
@@ -183,7 +184,14 @@ impl Compiled {
         };
         comparer.session.save_runtime_cache()?;
         if agrees {
-            comparer.require_evidence(!matches!(data, TestData::Generated { .. }))?;
+            let are_inputs_given =
+                !matches!(data, TestData::Generated { .. }) || !set_aside.is_empty();
+            evidence::require(
+                &self.model,
+                &comparer.comparisons,
+                &comparer.case.expected,
+                are_inputs_given,
+            )?;
         }
         // The search needs the memory.
         let Comparer { case, comparisons, session, .. } = comparer;
@@ -200,9 +208,10 @@ impl Compiled {
         if let Some(no_reference) = why_no_reference(model) {
             return Err(Error::Unverified(no_reference));
         }
-        // The file itself, so that a fault of our reader's shows too. It will not do if it has been
-        // replaced since, or if a default has become an input.
-        let file = model.files.first().filter(|file| file.is_in_place());
+        // The file itself, so that a fault of our reader's shows too. It will not do if its path
+        // leads elsewhere now, or if a default has become an input.
+        let file =
+            model.files.first().filter(|file| SourceFile::at(&file.path).inode() == file.inode());
         let file = file.map(|file| OrtModel::open(&file.path, Purpose::Reference)).transpose()?;
         match file.filter(|file| file.input_count() == model.graph.inputs.len()) {
             Some(file) => Ok(file),
@@ -225,8 +234,10 @@ impl Compiled {
             };
             Ok((finding, part.or_else(|| Some(case).filter(|whole| judge.fails(whole)))))
         };
+        let one_line =
+            |error: Error| error.to_string().lines().map(str::trim).collect::<Vec<_>>().join(" ");
         let (finding, part) =
-            search().unwrap_or_else(|error| (Finding::SearchFailed(error.to_string()), None));
+            search().unwrap_or_else(|error| (Finding::SearchFailed(one_line(error)), None));
         // A repro has no samples to be quantized by.
         let part = part.filter(|_| {
             self.compiler.calibration.is_none() || self.compiler.settings.calibration.is_none()
@@ -313,9 +324,8 @@ impl Comparer<'_, '_> {
         let profiles = &self.compiled.profiles;
         let first = profiles.span.inputs.first().and_then(|input| input.dims.first());
         let rows = first.map_or(1, |dim| dim.range.max);
-        for inputs in
-            samples.iter().filter_map(|sample| sample.first_rows(rows).read(profiles).ok())
-        {
+        for sample in samples {
+            let Ok(inputs) = profiles.fit(&sample.first_rows(rows).read()?) else { continue };
             let outputs = reference.run(&inputs)?;
             if !self.compare(inputs, outputs)? {
                 return Ok(false);
@@ -324,28 +334,6 @@ impl Comparer<'_, '_> {
         match self.comparisons.is_empty() {
             true => Err(Error::Unverified("a quantized model is verified on real inputs, and none of the samples set aside lies within the engine's shapes".into())),
             false => Ok(true),
-        }
-    }
-
-    /// The user's own inputs may rightly leave some outputs empty, as a decoder's cache does.
-    fn require_evidence(&self, are_inputs_given: bool) -> Result<()> {
-        let names = self.compiled.model.names(&self.compiled.model.graph.outputs);
-        let blanks = |index: usize| {
-            self.comparisons
-                .iter()
-                .filter_map(move |comparison| Some(comparison.outputs.get(index)?.1.blank()))
-        };
-        let is_shown = |&index: &usize| blanks(index).any(|blank| blank.is_none());
-        let allows_empty = are_inputs_given && (0..names.len()).any(|index| is_shown(&index));
-        let is_excused =
-            |index: usize| allows_empty && blanks(index).all(|blank| blank == Some(Blank::Empty));
-        let lacking = (0..names.len()).filter(|index| !is_shown(index) && !is_excused(*index));
-        match &lacking.map(|index| names[index]).collect::<Vec<_>>()[..] {
-            [] => Ok(()),
-            names => Err(Error::Unverified(format!(
-                "the comparison proved nothing of {}, which had no finite value on either side; inputs that produce some are needed",
-                some_of(names)
-            ))),
         }
     }
 }

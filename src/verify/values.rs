@@ -47,6 +47,8 @@ pub(crate) enum Style {
     SmallIntegers,
     /// The same floats, and integers that are 1.
     Ones,
+    /// The same floats, and integers that are this length, as far as their type allows.
+    Length(i64),
     /// Floats from 0.1 to 0.9, and integers that are 1.
     Positive,
 }
@@ -175,6 +177,9 @@ impl Uses {
             }
             (_, Some((_, largest)), Style::SmallIntegers) if self.is_free(id, input) => {
                 between(1, largest.min(3))
+            }
+            (_, Some((_, largest)), Style::Length(length)) if self.is_free(id, input) => {
+                vec![length.min(largest); count]
             }
             (_, None, Style::Positive) => {
                 let floats = (0..count).map(|_| 0.1 + 0.8 * rng.f32());

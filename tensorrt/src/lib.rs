@@ -25,8 +25,8 @@ pub use builder::EngineBuilder;
 pub use definition::Definition;
 #[cfg(feature = "cuda")]
 pub use execute::{
-    Context, ContextOptions, DeviceTensor, Engine, EngineMemory, EnginePort, LayerTime, Operand,
-    Runner, Step, StepTimes, layer_profiler,
+    Allocate, Context, ContextOptions, DeviceTensor, Engine, EngineMemory, EnginePort, LayerTime,
+    Operand, Runner, Step, StepTimes, layer_profiler,
 };
 pub use listing::{BuildLog, ListedStep, ListedTensor, inspected_steps};
 #[cfg(feature = "oracle")]
@@ -63,6 +63,8 @@ pub enum Error {
     Load { version: Version, reason: String },
     #[error("the engine cannot run: {0}")]
     Run(String),
+    #[error("this call cannot be captured in a CUDA graph, since {0}")]
+    Capture(String),
     #[cfg(feature = "cuda")]
     #[error(transparent)]
     Cuda(#[from] trtforge_cuda::Error),

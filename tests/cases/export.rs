@@ -3,7 +3,7 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use libtest_mimic::Trial;
 use trtforge::onnx_runtime::{OrtModel, Purpose};
 use trtforge::{
@@ -14,9 +14,6 @@ use trtforge_layers::{LayerKind, Network};
 use crate::case::Case;
 use crate::for_each_case;
 
-/// The cases whose exported form is right, and that TensorRT-RTX's builder fails on with an internal
-/// error. A name may leave this list, and none may join it.
-const NOT_BUILT: &str = include_str!("exports_not_built.txt");
 /// The one parser that the tests have.
 const INSTALLED: &str = "rtx-1.7";
 
@@ -99,14 +96,6 @@ pub fn trials(root: &Path) -> Vec<Trial> {
 }
 
 fn test(set: &str, name: &str, case: Case) -> Result<()> {
-    if NOT_BUILT.lines().any(|line| line == format!("{set}::{name}")) {
-        let exported = exported(&case, ParserVersion::default())?.context("it is refused")?;
-        ensure!(
-            !cfg!(feature = "tensorrt") || check(&case, &exported, true).is_err(),
-            "it builds now; unlist it"
-        );
-        return check(&case, &exported, false);
-    }
     // Building takes most of the time, so only some cases of each random kind are built.
     let builds = set != "random" || ["_0", "_1", "_2"].iter().any(|number| name.ends_with(number));
     let Some(oldest) = exported(&case, ParserVersion::default())? else { return Ok(()) };
@@ -117,6 +106,7 @@ fn test(set: &str, name: &str, case: Case) -> Result<()> {
         matches!(
             kind,
             LayerKind::Attention { .. }
+                | LayerKind::Cumulative { .. }
                 | LayerKind::GridSample { .. }
                 | LayerKind::RotaryEmbedding { .. }
         )

@@ -105,6 +105,20 @@ fn what_mixes_or_counts_the_rows_is_named() {
                 .attribute(0, ints_attribute("perm", &[1, 0, 2])),
             "`y`",
         ),
+        (
+            model(&[
+                "s = Shape x",
+                "n = Gather s first",
+                "f = Cast n",
+                "root = Sqrt f",
+                "count = Cast root",
+                "part = Slice x first count last",
+                "y = ReduceSum part last",
+            ])
+            .attribute(2, int_attribute("to", 1))
+            .attribute(4, int_attribute("to", 7)),
+            "node",
+        ),
         (model(&["y = Reshape x flat"]), "output `y`"),
     ] {
         let verdict = verdict(model);

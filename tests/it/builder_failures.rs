@@ -113,6 +113,22 @@ fn a_type_that_the_target_lacks_is_no_nodes_fault() {
         .run("check model.onnx --precision bf16 --target sm75,sm89")
         .fails_with("sm75 has no bfloat16");
     folder.run("check model.onnx --precision bf16 --target sm80").succeeds();
+    folder.run("check model.onnx --target sm75").fails_with("use the precision fp16");
+    folder.run("check model.onnx --target sm75 --precision fp16").succeeds();
+}
+
+#[test]
+#[ignore = "needs TensorRT; run `cargo xtask test`"]
+fn a_transposed_convolution_builds_in_bfloat16() {
+    for (shape, kernel) in [("n 8 9", &[8, 4, 3][..]), ("n 8 9 9", &[8, 4, 3, 3])] {
+        let model = Onnx::new(shape, &["y = ConvTranspose x w"])
+            .constant("w", sample_tensor(DType::Float32, kernel, 0));
+        let folder = Folder::with(&model);
+        folder
+            .run("build model.onnx -o out --precision bf16 --dim n=1:2:3 --report report")
+            .succeeds();
+        assert_eq!(report(&folder)["plain_lowering"], false);
+    }
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 
 use trtforge::Tensor;
 
-use crate::support::{Folder, Onnx};
+use crate::support::{Folder, Onnx, files_under};
 
 fn model(last_weight: f32) -> Onnx {
     let weights =
@@ -57,4 +57,21 @@ fn an_output_that_holds_the_engine_is_left_alone() {
         inode_after_build();
         assert!(folder.read("engine") == built);
     }
+}
+
+#[test]
+#[ignore = "needs TensorRT; run `cargo xtask test`"]
+fn entries_are_private_in_an_open_folder_and_only_a_whole_plan_is_reused() {
+    let folder = Folder::with(&model(0.0));
+    fs::create_dir_all(folder.path("cache/trtforge")).unwrap();
+    let build = || folder.run("build model.onnx -o engine --dim n=2").succeeds();
+    build();
+    let (built, entries) = (folder.read("engine"), files_under(&folder.path("cache")));
+    assert!(entries.iter().any(|entry| entry.metadata().unwrap().len() >= built.len() as u64));
+    for entry in entries {
+        assert_eq!(entry.metadata().unwrap().mode() & 0o077, 0, "{entry:?}");
+        fs::write(entry, "").unwrap();
+    }
+    assert!(!build().stdout.contains("from the cache"));
+    assert_eq!(folder.read("engine").len(), built.len());
 }

@@ -4,11 +4,14 @@ use serde_json::{Value, json};
 use trtforge::internals::sample_tensor;
 use trtforge::onnx_runtime::{OrtModel, Purpose};
 use trtforge::{Compiler, DType, Model, ParserVersion, Tensor};
+use trtforge_formats::onnx::proto::{self, Message};
+use trtforge_formats::onnx::tensor_to_proto;
 use trtforge_graph::DeclaredDim;
 
 use crate::fusion::block;
 use crate::support::{
-    Finished, Folder, Onnx, float_attribute, int_attribute, ints_attribute, value,
+    Finished, Folder, Onnx, RUN, float_attribute, int_attribute, ints_attribute, node, subgraph,
+    value,
 };
 
 const EXPORT: &str = "export model.onnx -o out.onnx";
@@ -205,4 +208,73 @@ fn nodes_that_stay_mean_the_same_in_the_files_opset() {
     assert!(printed.contains("ONNX Runtime with a TensorRT provider"), "{printed}");
     assert!(kept.split(',').all(|name| operators(&written(&folder)).contains(&name.into())));
     is_right(&folder, &[2, 3, 4], 1e-6);
+}
+
+#[test]
+#[ignore = "needs ONNX Runtime; run `cargo xtask test`"]
+fn weights_go_beside_the_file_that_a_link_names() {
+    let model = block("5", &[]);
+    let folder = Folder::with(&model);
+    std::os::unix::fs::symlink(folder.write("store/real.onnx", ""), folder.path("out.onnx"))
+        .unwrap();
+    let exported =
+        Compiler::default().export(&model.try_read().unwrap(), ParserVersion::default()).unwrap();
+    exported.save_within(&folder.path("out.onnx"), 10_000).unwrap();
+    let [expected, actual] = ["model.onnx", "store/real.onnx"]
+        .map(|name| run(&folder, name, Purpose::Reference, &[2, 5, 64]).unwrap());
+    assert!(actual.to_f32().iter().zip(&*expected.to_f32()).all(|(a, b)| (a - b).abs() < 1e-5));
+    trtforge::read_model(&folder.path("out.onnx")).unwrap();
+}
+
+#[test]
+#[ignore = "needs ONNX Runtime; run `cargo xtask test`"]
+fn a_parser_that_loops_over_a_cumulative_sum_gets_none() {
+    let nodes = ["r = Relu x", "at = NonZero r", "y = Cast at"];
+    let folder = Folder::with(&Onnx::new("n 50", &nodes).attribute(2, int_attribute("to", 1)));
+    for (version, has_sum) in [("10.7", false), ("10.8", true)] {
+        export(&folder, &format!("--dim n=1:2:9 --tensorrt {version}")).succeeds();
+        assert_eq!(operators(&written(&folder)).contains(&"CumSum".into()), has_sum);
+        [1, 9].into_iter().for_each(|rows| is_right(&folder, &[rows, 50], 0.0));
+    }
+}
+
+/// A parser computes ONNX's random operators once, before the loop. So does this test, with constants.
+#[test]
+fn random_numbers_differ_in_each_iteration_even_if_they_are_drawn_once() {
+    const COUNT: usize = 200;
+    for (operator, mean, variance) in [("Uniform", 0.5, 1.0 / 12.0), ("Normal", 0.0, 1.0)] {
+        let nodes = vec![node("on = Identity go"), node(&format!("r = Random{operator}Like x"))];
+        let model = Onnx::new("200", &["y = Loop count yes"])
+            .attribute(0, subgraph("body", "i go", nodes, "on r"))
+            .constant("count", Tensor::scalar(COUNT as i64))
+            .constant("yes", Tensor::scalar(1i64).cast(DType::Bool));
+        let folder = Folder::with(&model);
+        export(&folder, "").succeeds();
+        let mut file = proto::Model::decode(&folder.read("out.onnx")[..]).unwrap();
+        draw_once(file.graph.as_mut().unwrap(), &mut fastrand::Rng::with_seed(1));
+        folder.write("model.onnx", file.encode_to_vec());
+        folder.input("x", &Tensor::vector(vec![0f32; COUNT]));
+        folder.run(RUN).succeeds();
+        let standard = |x: &f32| (x - mean) / f32::sqrt(variance);
+        let numbers: Vec<_> = folder.output().1.to_f32().iter().map(standard).collect();
+        let mean_product = |lag: usize| {
+            numbers.iter().zip(&numbers[lag..]).map(|(a, b)| a * b).sum::<f32>()
+                / numbers.len() as f32
+        };
+        // With itself, with its neighbour, and with the next two iterations.
+        for (lag, expected) in [(0, 1.0), (1, 0.0), (COUNT, 0.0), (2 * COUNT, 0.0)] {
+            assert!((mean_product(lag) - expected).abs() < 0.03, "{operator} at {lag}");
+        }
+    }
+
+    fn draw_once(graph: &mut proto::Graph, rng: &mut fastrand::Rng) {
+        for drawn in graph.node.extract_if(.., |node| node.op_type.starts_with("Random")) {
+            let numbers = Tensor::vector((0..COUNT).map(|_| rng.f32()).collect());
+            graph.initializer.push(tensor_to_proto(&drawn.output[0], &numbers));
+        }
+        let attributes = graph.node.iter_mut().flat_map(|node| &mut node.attribute);
+        attributes
+            .filter_map(|attribute| attribute.g.as_mut())
+            .for_each(|body| draw_once(body, rng));
+    }
 }

@@ -7,7 +7,7 @@ use trtforge::{Compiler, Device, Tensor};
 use trtforge_formats::onnx::{encode_tensor, proto};
 use trtforge_formats::{encode_npy, encode_npz};
 
-use crate::support::{BINARY, Finished, Folder, Onnx, RUN, floats};
+use crate::support::{BINARY, Finished, Folder, Onnx, RUN, files_under, floats};
 
 /// `y = x * 2`, with the 2s in `weights.bin`.
 fn folder() -> Folder {
@@ -243,4 +243,25 @@ fn onnx_runtime_stores_no_telemetry_and_gets_no_temporary_file() {
     Finished::of(&mut command).succeeds();
     assert_eq!(folder.output().1, floats(&[2.0, 6.0]));
     assert!(!folder.path("cache").exists() && !folder.path("home").exists());
+}
+
+#[test]
+fn a_limit_on_file_sizes_is_an_error_that_leaves_nothing() {
+    let weights = Tensor::vector(vec![2f32; 10_000]);
+    let folder = Folder::with(&Onnx::new("10000", &["y = Pow w x"]).constant("w", weights));
+    shell(&folder, "ulimit -f 8; exec \"$0\" export model.onnx -o out").fails_with("too large");
+    assert_eq!(files_under(&folder.path("")), [folder.path("model.onnx")]);
+}
+
+#[test]
+fn a_repository_is_claimed_like_any_output() {
+    let folder = folder();
+    let triton = "triton model.onnx -o repository --device cpu";
+    folder.run(triton).succeeds();
+    let before = folder.read("repository/model/config.pbtxt");
+    assert_eq!(
+        folder.run(&format!("{triton} --trace repository/model/config.pbtxt")).status,
+        Some(1)
+    );
+    assert!(folder.read("repository/model/config.pbtxt") == before);
 }

@@ -269,3 +269,8 @@ pub const RUN: &str = "run model.onnx --device cpu --inputs in --outputs out";
 pub fn example(name: &str) -> PathBuf {
     Path::new(BINARY).with_file_name("examples").join(name)
 }
+
+pub fn files_under(folder: &Path) -> Vec<PathBuf> {
+    let paths = folder.read_dir().unwrap().map(|entry| entry.unwrap().path());
+    paths.flat_map(|path| if path.is_dir() { files_under(&path) } else { vec![path] }).collect()
+}

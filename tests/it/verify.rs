@@ -96,8 +96,38 @@ fn a_comparison_of_nothing_is_no_pass() {
         );
         finished.fails_with("proved nothing of `y`");
     }
+    let masked = with_numbers("8", &["e = Elu x", "low = Sub e 50", "y = Relu low"]);
+    planted(&Folder::with(&masked), "verify model.onnx").fails_with("no finite value but 0");
     // Inputs of both signs give NaN here, and positive ones do not.
     finds("e", &Onnx::new("8", &["e = Elu x", "root = Sqrt e", "y = ReduceSum root"]), "");
+}
+
+#[test]
+#[ignore = "needs ONNX Runtime; run `cargo xtask test`"]
+fn a_length_in_samples_is_made_long_enough_to_unmask_the_frames() {
+    let nodes = [
+        "frames = Div samples hop",
+        "valid = Less at frames",
+        "e = Elu x",
+        "y = Where valid e zero",
+    ];
+    let mut model = Onnx::new("8 4", &nodes)
+        .constant("hop", Tensor::scalar(160i64))
+        .constant("at", Tensor::new(&[8, 1], (0..8i64).collect()))
+        .constant("zero", Tensor::scalar(0f32));
+    model.graph.input.push(value("samples", DType::Int64, "1"));
+    finds("e", &model, "");
+}
+
+#[test]
+#[ignore = "needs ONNX Runtime; run `cargo xtask test`"]
+fn the_search_passes_values_in_float64() {
+    let nodes =
+        ["wide = Cast x", "turned = Transpose wide", "narrow = Cast turned", "y = Elu narrow"];
+    let model = Onnx::new("8 4", &nodes)
+        .attribute(0, int_attribute("to", 11))
+        .attribute(2, int_attribute("to", 1));
+    finds("y", &model, "");
 }
 
 #[test]

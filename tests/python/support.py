@@ -35,6 +35,13 @@ def command(*words):
     return subprocess.run([program, *words], capture_output=True, text=True, check=False)
 
 
+def python(script):
+    """In a process of its own, which can import this module."""
+    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parent), "RAYON_NUM_THREADS": "2"}
+    words = [sys.executable, "-c", script]
+    return subprocess.run(words, env=environment, capture_output=True, timeout=120, check=False)
+
+
 def on_stand_in():
     """The environment in which a process takes `tests/stand_in` for a GPU."""
     libraries = str(Path(os.environ["TRTFORGE_STAND_IN"], "rtx"))

@@ -17,7 +17,12 @@
 using namespace stand_in;
 
 struct CUctx_st { int references = 0; };
-struct CUgraph_st : Counted { std::vector<Work> work; bool is_spoiled = false; };
+struct CUgraph_st : Counted {
+    std::vector<Work> work;
+    bool is_spoiled = false;
+    // The streams that events have drawn into the capture, and that it has not waited for since.
+    std::set<CUstream> unjoined;
+};
 struct CUgraphExec_st : CUgraph_st {};
 struct CUstream_st : Counted {
     int gpu = current_gpu();
@@ -25,7 +30,7 @@ struct CUstream_st : Counted {
     std::deque<std::pair<double, Work>> pending;
     CUgraph capture = nullptr;
 };
-struct CUevent_st : Counted { unsigned flags; CUstream stream = nullptr; std::shared_ptr<double> time; };
+struct CUevent_st : Counted { unsigned flags; CUstream stream = nullptr; std::shared_ptr<double> time; CUgraph capture = nullptr; };
 
 namespace {
 
@@ -46,7 +51,7 @@ struct State {
     std::map<std::string, int> calls;
 }& state = *new State;
 thread_local CUcontext current = nullptr;
-thread_local bool is_capturing = false;
+thread_local bool has_begun_capture = false;
 
 std::string variable(const char* name, const char* otherwise) { return getenv(name) ? getenv(name) : otherwise; }
 
@@ -68,7 +73,7 @@ CUstream_st& checked(CUstream stream) {
 }
 
 uintptr_t allocate(size_t size, int gpu) {
-    require(size > 0 && !is_capturing, "an allocation is empty, or is made during a capture");
+    require(size > 0 && !has_begun_capture, "an allocation is empty, or is made during a capture");
     state.host_time += ALLOCATION;
     // It has the 256-byte alignment that CUDA promises and no more, and is not zeroed.
     char* start = static_cast<char*>(memset(aligned_alloc(512, (size / 512 + 2) * 512), 0xab, size + 256)) + 256;
@@ -142,7 +147,7 @@ static void run_pending(CUstream stream, const double* event_time) {
 }
 
 void wait(CUstream stream) {
-    require(!checked(stream).capture, "the host waits for a stream that is being captured");
+    require(!checked(stream).capture && !has_begun_capture, "the host waits during a capture");
     run_pending(stream, nullptr);
 }
 
@@ -154,6 +159,7 @@ bool is_in_use(const void* start, size_t size) {
     return false;
 }
 
+bool is_capturing(CUstream stream) { return checked(stream).capture; }
 bool spoil_capture(CUstream stream) { return checked(stream).capture && (stream->capture->is_spoiled = true); }
 
 char* device_bytes(const void* address, size_t size) {
@@ -201,6 +207,7 @@ MAY_FAIL(cuMemcpyHtoDAsync, (CUdeviceptr to, const void* from, size_t size, CUst
 MAY_FAIL(cuMemcpyDtoHAsync, (void* to, CUdeviceptr from, size_t size, CUstream stream),
     queue(stream, {COPY, {to, (void*)from}, [=] { memcpy(to, device_bytes((void*)from, size), size); }}))
 MAY_FAIL(cuMemcpyDtoDAsync, (CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream),
+    log("copied on the GPU");
     queue(stream, {COPY, {(void*)to, (void*)from}, [=] { memcpy(device_bytes((void*)to, size), device_bytes((void*)from, size), size); }}))
 
 MAY_FAIL(cuStreamCreate, (CUstream* stream, unsigned), state.streams.insert(*stream = new CUstream_st))
@@ -211,8 +218,14 @@ MAY_FAIL(cuEventCreate, (CUevent* event, unsigned flags), current_gpu(); (*event
 CALL(cuEventDestroy, (CUevent event), delete event)
 CALL(cuEventRecord, (CUevent event, CUstream stream),
     event->stream = stream;
+    if ((event->capture = checked(stream).capture)) return CUDA_SUCCESS;
     queue(stream, {0, {}, [time = event->time = std::make_shared<double>(-1)] { *time = state.gpu_time; }}))
 CALL(cuStreamWaitEvent, (CUstream stream, CUevent event, unsigned),
+    require(event->capture || !checked(stream).capture, "a capture waits for work outside it");
+    if (event->capture) {
+        if (event->capture->unjoined.erase(event->stream) == 0) event->capture->unjoined.insert(stream);
+        return checked(stream).capture = event->capture, CUDA_SUCCESS;
+    }
     queue(stream, {0, {}, [other = event->stream, time = event->time] { if (*time < 0) run_pending(other, time.get()); }}))
 CALL(cuEventSynchronize, (CUevent event),
     if (event->time && *event->time < 0 && event->flags & CU_EVENT_BLOCKING_SYNC) log("slept");
@@ -224,10 +237,14 @@ CALL(cuEventElapsedTime, (float* milliseconds, CUevent start, CUevent end),
 
 MAY_FAIL(cuStreamBeginCapture, (CUstream stream, CUstreamCaptureMode),
     require(!checked(stream).capture, "a stream is captured twice");
-    stream->capture = new CUgraph_st, is_capturing = true)
+    stream->capture = new CUgraph_st, has_begun_capture = true)
+CALL(cuStreamIsCapturing, (CUstream stream, CUstreamCaptureStatus* status),
+    *status = checked(stream).capture ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE)
 CALL(cuStreamEndCapture, (CUstream stream, CUgraph* graph),
-    require(checked(stream).capture && std::exchange(is_capturing, false), "this thread began no capture");
-    *graph = std::exchange(stream->capture, nullptr);
+    require(checked(stream).capture && std::exchange(has_begun_capture, false), "this thread began no capture");
+    *graph = stream->capture;
+    require((*graph)->unjoined.empty(), "a capture ends before it has waited for all its streams");
+    for (CUstream other : state.streams) if (other->capture == *graph) other->capture = nullptr;
     if ((*graph)->is_spoiled) return delete std::exchange(*graph, nullptr), CUDA_ERROR_STREAM_CAPTURE_INVALIDATED)
 MAY_FAIL(cuGraphInstantiateWithFlags, (CUgraphExec* executable, CUgraph graph, unsigned long long),
     (*executable = new CUgraphExec_st)->work = graph->work)

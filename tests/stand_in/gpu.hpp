@@ -38,6 +38,7 @@ int current_gpu();
 void queue(CUstream stream, Work work);
 void wait(CUstream stream);
 bool is_in_use(const void* start, size_t size = 1);
+bool is_capturing(CUstream stream);
 // If the stream is being captured, spoils the capture and returns true.
 bool spoil_capture(CUstream stream);
 // The bytes behind a device address, which the host cannot dereference itself.

@@ -257,7 +257,8 @@ struct Context : IExecutionContext, RefusingExecutionContext, Counted, Reporter 
         }
         if (results.empty()) return false;
         const double time = kernel_time(setup);
-        queue(stream, {time, uses, [this, call = *now] {
+        queue(stream, {time, uses, [this, call = *now, setup, is_captured = is_capturing(stream)] {
+            require(!is_captured || setup == last_setup, "a graph runs after the shapes of its context have changed");
             const Results outputs = compute(stand_in_evaluate, call);
             require(!outputs.empty(), "the network computes something undefined");
             for (size_t index = call.values.size(); index < outputs.size(); ++index) {

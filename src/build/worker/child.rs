@@ -32,8 +32,7 @@ extern "C" fn take_over() {
     // SAFETY: the driver made standard input the socket, and nothing else has run that could use it.
     let socket = unsafe { UnixStream::from_raw_fd(0) };
     let driver = Arc::new(Driver { socket, turn: Mutex::new(()) });
-    let failure = build(&driver).err();
-    driver.tell(&failure.map_or(Event::Built, Event::Failed));
+    driver.tell(&build(&driver).map_or_else(Event::Failed, Event::Built));
     // SAFETY: nothing is buffered. The destructors of TensorRT's statics would only take time.
     unsafe { libc::_exit(0) }
 }
@@ -75,7 +74,26 @@ fn inherited(descriptor: RawFd) -> ManuallyDrop<File> {
     ManuallyDrop::new(unsafe { File::from_raw_fd(descriptor) })
 }
 
-fn build(driver: &Arc<Driver>) -> Result<(), Failure> {
+/// Counts the bytes of a plan, and discards them if there is no file.
+struct PlanWriter {
+    file: Option<ManuallyDrop<File>>,
+    written: u64,
+}
+
+impl Write for PlanWriter {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let count = self.file.as_mut().map_or(Ok(bytes.len()), |file| file.write(bytes))?;
+        self.written += count as u64;
+        Ok(count)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// Returns the size of the plan.
+fn build(driver: &Arc<Driver>) -> Result<u64, Failure> {
     let log = driver.clone();
     let logger = move |severity: Severity, message: &str| {
         log.tell(&Event::Log(severity as i32, message.into()))
@@ -94,12 +112,9 @@ fn build(driver: &Arc<Driver>) -> Result<(), Failure> {
     let network = ManuallyDrop::new(outline.into_network(weights));
     let definition = ManuallyDrop::new(builder.define(&network)?);
     driver.tell(&Event::Defined);
-    let mut file = plan.map(inherited);
-    let output: &mut (dyn Write + Send) = match &mut file {
-        Some(file) => &mut **file,
-        None => &mut io::sink(),
-    };
-    Ok(definition.build(&options, &**driver, output)?)
+    let mut output = PlanWriter { file: plan.map(inherited), written: 0 };
+    definition.build(&options, &**driver, &mut output)?;
+    Ok(output.written)
 }
 
 fn load_weights(

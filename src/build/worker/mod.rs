@@ -23,6 +23,7 @@ use trtforge_tensorrt::{BuildLog, BuildOptions, Library};
 pub(super) use protocol::Failure;
 use protocol::{Event, Order, Weights, receive, send};
 
+use crate::files::occupy_standard_descriptors;
 use crate::{Error, Observer, Progress, Result, Stage};
 
 const CANCELLATION_INTERVAL: Duration = Duration::from_millis(100);
@@ -43,10 +44,12 @@ pub(super) struct Built {
     /// The timing cache, if the build was given one.
     pub timings: Option<Vec<u8>>,
     pub log: BuildLog,
+    pub plan_bytes: u64,
 }
 
 /// A file in memory, with no name.
 pub(super) fn memory_file() -> io::Result<File> {
+    occupy_standard_descriptors()?;
     Ok(memfd_create("trtforge", MFdFlags::MFD_CLOEXEC)?.into())
 }
 
@@ -59,6 +62,10 @@ pub(super) fn build(
     plan: Option<&File>,
     observer: &dyn Observer,
 ) -> Result<std::result::Result<Built, Failure>> {
+    let unstarted = |error| {
+        Error::Unavailable(format!("cannot start a process for TensorRT's builder: {error}"))
+    };
+    occupy_standard_descriptors().map_err(unstarted)?;
     let (library, (files, weights)) = (Library::load()?, locate_weights(network));
     let start = || -> io::Result<_> {
         let ((ours, theirs), printed) = (UnixStream::pair()?, memory_file()?);
@@ -74,11 +81,10 @@ pub(super) fn build(
             phases: HashMap::new(),
             timings: None,
             log: BuildLog::default(),
+            plan_bytes: 0,
         })
     };
-    let mut worker = start().map_err(|error| {
-        Error::Unavailable(format!("cannot start a process for TensorRT's builder: {error}"))
-    })?;
+    let mut worker = start().map_err(unstarted)?;
     observer.progress(Progress::Started);
     let order = || Order {
         outline: network.outline(),
@@ -91,6 +97,7 @@ pub(super) fn build(
         times,
         timings: worker.timings.take(),
         log: std::mem::take(&mut worker.log),
+        plan_bytes: worker.plan_bytes,
     });
     drop(worker);
     observer.progress(Progress::Finished);
@@ -141,6 +148,7 @@ struct Worker<'o> {
     phases: HashMap<String, tracing::Span>,
     timings: Option<Vec<u8>>,
     log: BuildLog,
+    plan_bytes: u64,
 }
 
 impl Worker<'_> {
@@ -186,7 +194,11 @@ impl Worker<'_> {
         let (observer, logger) = (self.observer, self.observer.logger());
         loop {
             match receive(&mut self.events) {
-                Ok(Event::Ready | Event::Defined | Event::Built) => return Ok(()),
+                Ok(Event::Ready | Event::Defined) => return Ok(()),
+                Ok(Event::Built(size)) => {
+                    self.plan_bytes = size;
+                    return Ok(());
+                }
                 Ok(Event::Failed(failure)) => return Err(self.with_printed(failure)),
                 Ok(Event::Log(severity, message)) => {
                     self.log.read(&message);

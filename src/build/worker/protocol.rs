@@ -44,7 +44,8 @@ pub enum Event {
     PhaseFinished(String),
     /// The timing cache after the build.
     Timings(Vec<u8>),
-    Built,
+    /// With the size of the plan.
+    Built(u64),
     Failed(Failure),
 }
 

@@ -7,6 +7,7 @@ use anyhow::Result;
 use crate::cli::options::{DeviceArg, ModelArgs};
 use crate::cli::terminal::{note, say};
 use crate::cli::{Environment, Status, print};
+use crate::triton::model_folder;
 use crate::{Device, TritonBackend};
 
 #[derive(clap::Args)]
@@ -25,12 +26,13 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, environment: &Environment) -> Result<Status> {
+    let stem = args.model.path.file_stem().map_or("model".into(), |stem| stem.to_string_lossy());
+    let name = args.name.as_deref().unwrap_or(&stem);
+    environment.will_fill(&model_folder(&args.output, name)?, |_| Ok(()))?;
     let compiler = environment.compiler(args.model.settings()?);
     let model = environment.open(&compiler, &args.model.path)?.into_model()?;
-    let stem = args.model.path.file_stem().map_or("model".into(), |stem| stem.to_string_lossy());
     let device = if args.device == DeviceArg::Gpu { Device::Gpu(0) } else { Device::Cpu };
-    let report =
-        compiler.triton(&model, &args.output, args.name.as_deref().unwrap_or(&stem), device)?;
+    let report = compiler.triton(&model, &args.output, name, device)?;
     print::note_conversion(&report.precision, report.partition.as_ref());
     if let Some(path) = &report.earlier_config {
         note(format_args!(

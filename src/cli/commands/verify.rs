@@ -38,7 +38,7 @@ pub struct Args {
 pub fn run(args: &Args, environment: &Environment) -> Result<Status> {
     environment.will_read(&args.inputs)?;
     if let Some(folder) = &args.repro {
-        environment.will_fill(folder)?;
+        environment.will_fill(folder, Repro::check_folder)?;
     }
     let session = args.session.settings(args.device, environment)?;
     session.device.check()?;

@@ -281,9 +281,7 @@ impl Writer<'_> {
     pub(super) fn random(&mut self, layer: &Layer, distribution: Distribution) -> ValueId {
         let (shape, first, second) =
             (self.input_as_int64(layer, 0), self.input(layer, 1), self.input(layer, 2));
-        // In a loop, the parameters are what ties the numbers to each iteration.
-        let parameters = self.node("Add", &[first, second]);
-        let like = self.node("Expand", &[parameters, shape]);
+        let like = self.node("ConstantOfShape", &[shape]);
         let numbers = self.node(&format!("Random{distribution:?}Like"), &[like]);
         let spread = if distribution == Distribution::Uniform {
             self.node("Sub", &[second, first])

@@ -3,7 +3,7 @@
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use trtforge_cuda::CudaStream;
+use trtforge_cuda::{CallerContext, CudaStream};
 use trtforge_tensor::{ShapeText, Tensor};
 use trtforge_trt_sys::{Product, TrtContext, TrtContextOptions};
 
@@ -58,6 +58,12 @@ pub struct Context<'e> {
     /// For each port.
     is_data_dependent: Vec<bool>,
     layer_times: Vec<LayerTime>,
+    pub(super) options: ContextOptions,
+    /// Whether a call has had the current shapes. The first does work that cannot be captured.
+    pub(super) is_warm: bool,
+    /// Whether a CUDA graph of the caller's holds its memory and its shapes.
+    pub(super) is_captured: bool,
+    caller: CallerContext,
 }
 
 // SAFETY: TensorRT's contexts and CUDA's graphs may move between threads, and `&mut self` keeps
@@ -67,11 +73,11 @@ unsafe impl Send for Context<'_> {}
 impl Engine {
     pub fn context(&self, options: &ContextOptions) -> Result<Context<'_>> {
         let _span = tracing::debug_span!("create context").entered();
+        let _caller = CallerContext::enter(&self.gpu)?;
         let stream = options.stream.clone().map_or_else(|| self.gpu.new_stream(), Ok)?;
         if *stream.context() != self.gpu {
             return Err(Error::Run("the stream is of another CUDA context than the engine".into()));
         }
-        self.gpu.bind_to_thread()?;
         let (callbacks, wants_graph) =
             (Callbacks::new(self, stream.clone()), options.cuda_graph && !options.time_layers);
         let raw_options = TrtContextOptions {
@@ -98,6 +104,10 @@ impl Engine {
             bound: Vec::new(),
             is_data_dependent: vec![false; self.ports().len()],
             layer_times: Vec::new(),
+            options: options.clone(),
+            is_warm: false,
+            is_captured: false,
+            caller: CallerContext::default(),
         })
     }
 }
@@ -191,7 +201,8 @@ impl<'e> Context<'e> {
         {
             return Ok(());
         }
-        self.engine.gpu.bind_to_thread()?;
+        let _caller = CallerContext::enter(&self.engine.gpu)?;
+        self.is_warm = false;
         self.graph.invalidate();
         // A failure half way must not leave the old shapes looking valid.
         self.shapes.fill(None);
@@ -298,7 +309,7 @@ impl<'e> Context<'e> {
     /// port that is `on_host`, on the host. It stays valid, and nothing else writes to it or reads
     /// an output, until the stream has finished this work.
     pub unsafe fn enqueue(&mut self, buffers: &[(u64, usize)]) -> Result<()> {
-        self.engine.gpu.bind_to_thread()?;
+        let _caller = CallerContext::enter(&self.engine.gpu)?;
         if buffers != self.bound {
             self.bind(buffers)?;
         }
@@ -311,6 +322,7 @@ impl<'e> Context<'e> {
         };
         self.graph = graph;
         launched?;
+        self.is_warm = true;
         if is_data_dependent {
             self.read_output_shapes()?;
         }
@@ -366,8 +378,14 @@ impl<'e> Context<'e> {
 
 impl Drop for Context<'_> {
     fn drop(&mut self) {
-        // Queued work uses the context's memory.
-        self.engine.gpu.record_err(self.stream.synchronize());
+        let gpu = &self.engine.gpu;
+        self.caller = CallerContext::enter_to_drop(gpu);
+        // Queued work uses the context's memory, and a graph may be running on any stream.
+        gpu.record_err(if self.is_captured {
+            gpu.synchronize()
+        } else {
+            self.stream.synchronize()
+        });
         self.graph = Graph::default();
         let _exclusive = lock(&self.engine.exclusive);
         // SAFETY: the context is live and idle, and nothing uses it after this.

@@ -2,7 +2,7 @@ use std::ffi::{CString, c_void};
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, OnceLock};
 
-use trtforge_cuda::CudaContext;
+use trtforge_cuda::{CallerContext, CudaContext};
 use trtforge_logger::Logger;
 use trtforge_tensor::DType;
 use trtforge_trt_sys::{Library, TrtDims, TrtEngine, TrtWriteCallback};
@@ -71,6 +71,7 @@ pub struct Engine {
     ports: Vec<EnginePort>,
     input_count: usize,
     nodes: OnceLock<NodeNames>,
+    caller: CallerContext,
 }
 
 // SAFETY: TensorRT ties no object to a thread, and every call on the engine holds `exclusive`.
@@ -96,7 +97,7 @@ impl Engine {
         let factory = library
             .function("createInferRuntime_INTERNAL")
             .ok_or_else(|| failed("it has no runtime".into()))?;
-        gpu.bind_to_thread()?;
+        let _caller = CallerContext::enter(&gpu)?;
         let (api, raw_logger, errors, mut invalidity) =
             (library.api, shim_logger(library.api, &logger), Errors::new(logger), 0);
         // SAFETY: the shim matches the library, a context is current, and `errors` is dropped last.
@@ -124,6 +125,7 @@ impl Engine {
             ports: Vec::new(),
             input_count: 0,
             nodes: OnceLock::new(),
+            caller: CallerContext::default(),
         };
         // SAFETY: the engine is live.
         for index in 0..unsafe { call!(api, port_count(raw.as_ptr())) } {
@@ -186,6 +188,11 @@ impl Engine {
         })
     }
 
+    /// The GPU that it is loaded onto.
+    pub fn gpu(&self) -> &Arc<CudaContext> {
+        &self.gpu
+    }
+
     /// The inputs, then the outputs.
     pub fn ports(&self) -> &[EnginePort] {
         &self.ports
@@ -204,21 +211,21 @@ impl Engine {
         produce: impl FnOnce(TrtWriteCallback, *mut c_void) -> bool,
     ) -> Option<Vec<u8>> {
         let (_exclusive, mut bytes) = (lock(&self.exclusive), Vec::new());
-        self.gpu.bind_to_thread().ok()?;
+        let _caller = CallerContext::enter(&self.gpu).ok()?;
         produce(Some(append), (&raw mut bytes).cast()).then_some(bytes)
     }
 
     /// Reuses kernels that TensorRT-RTX compiled in an earlier run. Call it before making a
     /// context. False if they are for another GPU, driver or version, which does no harm.
     pub fn load_runtime_cache(&mut self, cache: &[u8]) -> bool {
+        let Ok(_caller) = CallerContext::enter(&self.gpu) else { return false };
         // SAFETY: the engine is live and not shared, and TensorRT copies the bytes.
-        let loaded = self.gpu.bind_to_thread().is_ok()
-            && unsafe {
-                call!(
-                    self.library.api,
-                    load_runtime_cache(self.raw.as_ptr(), cache.as_ptr().cast(), cache.len())
-                )
-            };
+        let loaded = unsafe {
+            call!(
+                self.library.api,
+                load_runtime_cache(self.raw.as_ptr(), cache.as_ptr().cast(), cache.len())
+            )
+        };
         self.errors.take();
         loaded
     }
@@ -257,7 +264,7 @@ impl Engine {
 
 impl Drop for Engine {
     fn drop(&mut self) {
-        self.gpu.record_err(self.gpu.bind_to_thread());
+        self.caller = CallerContext::enter_to_drop(&self.gpu);
         // SAFETY: contexts borrow the engine, so none is left.
         unsafe { call!(self.library.api, destroy_engine(self.raw.as_ptr())) }
     }

@@ -5,6 +5,7 @@
 
 mod callbacks;
 mod context;
+mod device_tensor;
 mod engine;
 mod graph;
 mod layer_times;
@@ -12,7 +13,8 @@ mod on_device;
 mod runner;
 
 pub use context::{Context, ContextOptions};
+pub use device_tensor::{DeviceTensor, Operand};
 pub use engine::{Engine, EngineMemory, EnginePort};
 pub use layer_times::{LayerTime, layer_profiler};
-pub use on_device::{DeviceTensor, Operand};
+pub use on_device::Allocate;
 pub use runner::{Runner, Step, StepTimes};

@@ -1,217 +1,283 @@
 //! Inference from tensors on the GPU to tensors on the GPU, in the order of the caller's stream.
 //!
 //! The context's own stream waits for the caller's, and the caller's then waits for it. So the host
-//! need not wait, and the caller may use the default stream, which TensorRT handles badly.
-
-use std::sync::{Arc, Mutex, Weak};
+//! need not wait, the caller may use the default stream, which TensorRT handles badly, and a capture of
+//! the caller's stream takes in ours.
 
 use trtforge_cuda::cudarc::driver::result::{memcpy_dtod_async, memcpy_htod_async};
-use trtforge_cuda::{DeviceBuffer, ForeignStream};
+use trtforge_cuda::{CallerContext, DeviceBuffer, ForeignStream, PinnedBuffer};
 use trtforge_tensor::{DType, Tensor};
 
 use super::runner::check_type;
-use super::{Runner, Step};
-use crate::callbacks::lock;
+use super::{DeviceTensor, Operand, Runner};
 use crate::{Error, Result};
 
-/// More spare buffers than this for each output are freed.
-const SPARES_FOR_EACH_OUTPUT: usize = 4;
+/// TensorRT needs this of every address.
+const ALIGNMENT: u64 = 256;
 
-/// An input of [`Runner::run_on_device`].
-#[derive(Clone)]
-pub enum Operand {
-    Host(Tensor),
-    /// Row-major elements on the engine's GPU, at any alignment.
-    Device {
-        dtype: DType,
-        shape: Vec<usize>,
-        address: u64,
-    },
+/// Gives the address of new memory on the GPU for an output, from its index, type and shape.
+pub type Allocate<'a> = &'a mut dyn FnMut(usize, DType, &[usize]) -> Result<u64>;
+
+/// Buffers for a port whose tensor the engine cannot use where it is.
+#[derive(Default)]
+pub(super) struct Staging {
+    device: Option<DeviceBuffer>,
+    host: Option<PinnedBuffer>,
 }
 
-impl Operand {
-    fn ty(&self) -> (DType, &[usize]) {
-        match self {
-            Self::Host(tensor) => (tensor.dtype(), tensor.shape()),
-            Self::Device { dtype, shape, .. } => (*dtype, shape),
-        }
-    }
+/// A copy before or after the engine runs.
+struct Transfer {
+    port: usize,
+    /// `None` for the port's pinned memory.
+    from: Option<u64>,
+    to: u64,
+    size: usize,
 }
 
-/// The memory of dropped results, each with the stream that it was used on. Allocating and freeing
-/// would make the host wait for the whole GPU.
-pub(super) type Spares = Mutex<Vec<(ForeignStream, Memory)>>;
-
-pub(super) struct Memory(DeviceBuffer);
-
-impl Drop for Memory {
-    fn drop(&mut self) {
-        // Work on any stream may still read it.
-        self.0.gpu().record_err(self.0.gpu().synchronize());
-    }
-}
-
-/// A result on the GPU. Once it is dropped, a later run on the same stream reuses its memory.
-pub struct DeviceTensor {
-    pub dtype: DType,
-    pub shape: Vec<usize>,
-    /// It is complete for the work that is queued on this stream.
-    pub stream: ForeignStream,
-    memory: Option<Memory>,
-    spares: Weak<Spares>,
-}
-
-impl DeviceTensor {
-    fn buffer(&self) -> &DeviceBuffer {
-        &self.memory.as_ref().expect("only dropping takes it").0
-    }
-
-    pub fn address(&self) -> u64 {
-        self.buffer().address()
-    }
-
-    /// The number of its GPU.
-    pub fn gpu(&self) -> usize {
-        self.buffer().gpu().ordinal()
-    }
-
-    /// Makes it complete for another stream too. Its memory is then not reused.
-    pub fn share_with(&mut self, other: ForeignStream) -> Result<()> {
-        if other != self.stream {
-            self.spares = Weak::new();
-            other.wait_for(self.stream, self.buffer().gpu())?;
-        }
-        Ok(())
-    }
-}
-
-impl Drop for DeviceTensor {
-    fn drop(&mut self) {
-        if let Some(spares) = self.spares.upgrade() {
-            lock(&spares).extend(self.memory.take().map(|memory| (self.stream, memory)));
-        }
-    }
+/// What one call binds and copies.
+#[derive(Default)]
+struct Call {
+    bindings: Vec<(u64, usize)>,
+    transfers: Vec<Transfer>,
+    is_capturing: bool,
 }
 
 impl Runner<'_> {
-    /// Queues one inference. The host waits only if shapes change, if an operand or a result passes
-    /// through it, or if data decides a shape.
+    /// Queues one inference, which reads the inputs and writes the outputs where they are. The host
+    /// waits only if shapes change, if a tensor passes through it, or if data decides a shape.
+    ///
+    /// `stream` may be capturing a CUDA graph, after an ordinary call with the same shapes. That graph is
+    /// valid for as long as this runner lives.
     ///
     /// # Safety
-    /// Each address holds its operand for the work that is queued on `stream` so far, and stays valid
-    /// until that stream has passed this point.
+    /// Each address holds its operand for the work that is queued on `stream` so far, or is memory from
+    /// `allocate` that such work no longer uses. It stays valid until that stream has passed this point.
+    pub unsafe fn run_into(
+        &mut self,
+        inputs: &[Operand],
+        stream: ForeignStream,
+        allocate: Allocate,
+    ) -> Result<()> {
+        let _span = tracing::debug_span!("run engine").entered();
+        let gpu = &self.context.engine().gpu;
+        let _caller = CallerContext::enter(gpu)?;
+        let mut call = Call { is_capturing: stream.is_capturing(gpu)?, ..Call::default() };
+        self.prepare(inputs, call.is_capturing)?;
+        for port in 0..self.context.engine().ports().len() {
+            let binding = self.place(port, inputs, allocate, &mut call)?;
+            call.bindings.push(binding);
+        }
+        let own = ForeignStream::of(self.context.stream());
+        own.wait_for(stream, gpu)?;
+        self.context.is_captured |= call.is_capturing;
+        self.is_busy |= !call.is_capturing;
+        // SAFETY: the caller vouches for the addresses, and its stream waits below, even after an error.
+        let queued = unsafe { self.queue_call(&call, stream, allocate) };
+        stream.wait_for(own, gpu)?;
+        queued
+    }
+
+    /// [`Runner::run_into`] for a caller that has no allocator.
+    ///
+    /// # Safety
+    /// As for that.
     pub unsafe fn run_on_device(
         &mut self,
         inputs: &[Operand],
         stream: ForeignStream,
     ) -> Result<Vec<DeviceTensor>> {
-        let _span = tracing::debug_span!("run engine").entered();
-        self.prepare(inputs)?;
-        let (own, gpu) = (ForeignStream::of(self.context.stream()), &self.context.engine().gpu);
-        own.wait_for(stream, gpu)?;
-        self.is_busy = true;
-        // SAFETY: the caller vouches for the addresses, and its stream waits below, even after an error.
-        let results = unsafe { self.queue_on_device(inputs, stream) };
-        stream.wait_for(own, gpu)?;
-        results
+        let gpu = &self.context.engine().gpu;
+        // SAFETY: the caller vouches for the inputs, and the outputs wait before they are freed.
+        DeviceTensor::collect(gpu, stream, |allocate| unsafe {
+            self.run_into(inputs, stream, allocate)
+        })
     }
 
-    /// Sets the shapes, and puts the host's operands into pinned memory.
-    fn prepare(&mut self, inputs: &[Operand]) -> Result<()> {
-        let (ports, mut is_as_before) = (self.context.engine().inputs(), !self.bindings.is_empty());
-        for (index, (port, input)) in ports.iter().zip(inputs).enumerate() {
+    /// Checks the inputs, and gives the context their shapes.
+    fn prepare(&mut self, inputs: &[Operand], is_capturing: bool) -> Result<()> {
+        let ports = self.context.engine().inputs();
+        for (port, input) in ports.iter().zip(inputs) {
             check_type(port, input.ty().0)?;
-            match input {
-                Operand::Device { .. } if port.on_host => {
-                    let reason = "its elements decide shapes, so it must be on the host".into();
-                    return Err(Error::Port { name: port.name.clone(), reason });
-                }
-                Operand::Device { shape, .. } => {
-                    is_as_before &= self.context.shape(index) == Some(shape)
-                }
-                Operand::Host(_) => is_as_before = false,
+            if port.on_host && input.on_host().is_none() {
+                let reason = "its elements decide shapes, so it must be on the host".into();
+                return Err(Error::Port { name: port.name.clone(), reason });
             }
         }
-        if is_as_before && inputs.len() == ports.len() {
-            return Ok(());
+        if !is_capturing {
+            self.leave_captured_context()?;
         }
-        let on_host = inputs.iter().enumerate().filter_map(|(index, input)| {
-            if let Operand::Host(tensor) = input { Some((index, tensor)) } else { None }
-        });
-        self.stage(inputs.iter().map(|input| input.ty().1), on_host)
+        self.bindings.clear();
+        self.staging.resize_with(self.context.engine().ports().len(), Staging::default);
+        let is_as_before = |(index, input): (usize, &Operand)| {
+            input.on_host().is_none() && self.context.shape(index) == Some(input.ty().1)
+        };
+        let is_repeat = self.context.is_warm
+            && inputs.len() == ports.len()
+            && inputs.iter().enumerate().all(is_as_before);
+        if is_capturing {
+            return self
+                .why_not_capturable(inputs, is_repeat)
+                .map_or(Ok(()), |why| Err(Error::Capture(why)));
+        }
+        if !is_repeat {
+            self.wait_if_busy()?;
+            self.set_values(
+                inputs.iter().enumerate().filter_map(|(at, x)| Some((at, x.on_host()?))),
+            );
+            self.context.set_shapes(inputs.iter().map(|input| input.ty().1))?;
+        }
+        Ok(())
     }
 
-    /// Operands are copied, since TensorRT needs aligned addresses, and a CUDA graph fixed ones.
-    unsafe fn queue_on_device(
+    fn why_not_capturable(&self, inputs: &[Operand], is_repeat: bool) -> Option<String> {
+        let (context, options) = (&self.context, &self.context.options);
+        let passes_host = |(index, port): (usize, &super::EnginePort)| match inputs.get(index) {
+            Some(input) => input.on_host().map(|_| format!("`{}` is on the host", port.name)),
+            None => (port.on_host || context.is_data_dependent(index))
+                .then(|| format!("the host must wait for `{}`", port.name)),
+        };
+        let mut ports = context.engine().ports().iter().enumerate();
+        ports.find_map(passes_host).or(match () {
+            _ if options.cuda_graph => Some("it makes a graph of its own".into()),
+            _ if options.time_layers => Some("its layers are timed".into()),
+            _ if !is_repeat => {
+                Some("the call before it must be an ordinary one with the same shapes".into())
+            }
+            _ => None,
+        })
+    }
+
+    /// The address and the size to bind a port to. `call` gets the copies that this takes.
+    fn place(
         &mut self,
+        index: usize,
         inputs: &[Operand],
-        stream: ForeignStream,
-    ) -> Result<Vec<DeviceTensor>> {
-        let own = self.context.stream().cu_stream();
-        for (slot, input) in self.slots.iter().zip(inputs).filter(|(slot, _)| slot.used > 0) {
-            // SAFETY: both sides hold `used` bytes. The slot is left alone until the runner has waited.
-            unsafe {
-                match (slot.device.as_ref().map(DeviceBuffer::address), input) {
-                    (Some(to), Operand::Device { address, .. }) => {
-                        memcpy_dtod_async(to, *address, slot.used, own)?
-                    }
-                    (Some(to), Operand::Host(_)) => {
-                        memcpy_htod_async(to, &slot.host[..slot.used], own)?
-                    }
-                    (None, _) => {}
-                }
+        allocate: Allocate,
+        call: &mut Call,
+    ) -> Result<(u64, usize)> {
+        if self.context.is_data_dependent(index) {
+            return Ok((0, 0));
+        }
+        let (port, size) =
+            (&self.context.engine().ports()[index], self.context.bytes_needed(index)?);
+        let given = match inputs.get(index) {
+            Some(Operand::Device { address, .. }) => Some(*address),
+            Some(Operand::Host(_)) => None,
+            None => Some(self.allocate_output(index, allocate)?.0),
+        };
+        let mut copy = |from, to| call.transfers.push(Transfer { port: index, from, to, size });
+        if port.on_host || given.is_none() {
+            let pinned = self.pinned(index, size)?;
+            if let Some(tensor) = inputs.get(index).and_then(Operand::on_host) {
+                pinned[..size].copy_from_slice(tensor.bytes());
+            }
+            if port.on_host {
+                given.into_iter().for_each(|output| copy(None, output));
+                return Ok((pinned.as_mut_ptr() as u64, size));
             }
         }
-        self.queue(false, |_: Step| {})?;
-        (inputs.len()..self.slots.len()).map(|index| self.result(index, stream)).collect()
+        // The context's own graph needs the same addresses in each call, and an empty tensor may have none.
+        let is_usable = |address: &u64| {
+            size > 0 && address.is_multiple_of(ALIGNMENT) && !self.context.options.cuda_graph
+        };
+        if let Some(address) = given.filter(is_usable) {
+            return Ok((address, size));
+        }
+        let staged = self.staged(index, size, call.is_capturing)?;
+        match given.filter(|_| index >= inputs.len()) {
+            Some(output) => copy(Some(staged), output),
+            None => copy(given, staged),
+        }
+        Ok((staged, size))
     }
 
-    fn result(&mut self, index: usize, stream: ForeignStream) -> Result<DeviceTensor> {
-        let (context, slot) = (&self.context, &self.slots[index]);
-        let port = &context.engine().ports()[index];
-        let sized = context.shape(index).and_then(|shape| {
-            Some((shape.to_vec(), Tensor::size_in_bytes(port.dtype, shape).ok()?))
-        });
+    /// Returns its address and its size.
+    fn allocate_output(&self, index: usize, allocate: Allocate) -> Result<(u64, usize)> {
+        let engine = self.context.engine();
+        let port = &engine.ports()[index];
+        let sized = self
+            .context
+            .shape(index)
+            .and_then(|shape| Some((shape, Tensor::size_in_bytes(port.dtype, shape).ok()?)));
         let (shape, size) =
             sized.ok_or_else(|| Error::Run(format!("`{}` got no shape", port.name)))?;
-        let memory = {
-            let mut spares = lock(&self.spares);
-            let excess = spares
-                .len()
-                .saturating_sub(SPARES_FOR_EACH_OUTPUT * context.engine().outputs().len());
-            spares.drain(..excess);
-            let fits = |(used_on, memory): &(ForeignStream, Memory)| {
-                *used_on == stream && (size..=2 * size).contains(&memory.0.size())
-            };
-            match spares.iter().position(fits) {
-                Some(at) => spares.remove(at).1,
-                None => Memory(DeviceBuffer::new(&context.engine().gpu, size)?),
-            }
-        };
-        let (to, own) = (memory.0.address(), context.stream().cu_stream());
-        let from = if context.is_data_dependent(index) {
-            Some(context.output_address(index))
-        } else {
-            slot.device.as_ref().map(DeviceBuffer::address)
-        };
-        // SAFETY: both sides hold `size` bytes, and the copy follows the inference on its stream.
+        Ok((allocate(index - engine.inputs().len(), port.dtype, shape)?, size))
+    }
+
+    fn pinned(&mut self, index: usize, size: usize) -> Result<&mut PinnedBuffer> {
+        self.wait_if_busy()?;
+        let (buffer, gpu) = (&mut self.staging[index].host, &self.context.engine().gpu);
+        Ok(match buffer.take().filter(|buffer| buffer.len() >= size) {
+            Some(kept) => buffer.insert(kept),
+            None => buffer.insert(PinnedBuffer::new(gpu, size)?),
+        })
+    }
+
+    fn staged(&mut self, index: usize, size: usize, is_capturing: bool) -> Result<u64> {
+        if let Some(buffer) =
+            self.staging[index].device.as_ref().filter(|buffer| buffer.size() >= size)
+        {
+            return Ok(buffer.address());
+        }
+        let engine = self.context.engine();
+        if is_capturing {
+            let name = &engine.ports()[index].name;
+            return Err(Error::Capture(format!(
+                "`{name}` is not aligned to {ALIGNMENT} bytes, as it was before"
+            )));
+        }
+        self.wait_if_busy()?;
+        Ok(self.staging[index].device.insert(DeviceBuffer::new(&engine.gpu, size)?).address())
+    }
+
+    unsafe fn queue_call(
+        &mut self,
+        call: &Call,
+        stream: ForeignStream,
+        allocate: Allocate,
+    ) -> Result<()> {
+        let engine = self.context.engine();
+        let first_output =
+            call.transfers.partition_point(|transfer| transfer.port < engine.inputs().len());
+        let (before, after) = call.transfers.split_at(first_output);
+        // SAFETY: the bindings and the transfers are of the caller's tensors, and of buffers that are left
+        // alone until the runner has waited.
         unsafe {
-            match from {
+            before.iter().try_for_each(|transfer| self.queue_transfer(transfer))?;
+            self.context.enqueue(&call.bindings)?;
+            if after.iter().any(|transfer| transfer.from.is_none()) {
+                self.context.stream().synchronize()?;
+            }
+            after.iter().try_for_each(|transfer| self.queue_transfer(transfer))?;
+            for port in
+                (0..engine.ports().len()).filter(|&port| self.context.is_data_dependent(port))
+            {
+                let (to, size) = self.allocate_output(port, allocate)?;
+                // That memory is free only after the work that the caller's stream has by now.
+                ForeignStream::of(self.context.stream()).wait_for(stream, &engine.gpu)?;
+                self.queue_transfer(&Transfer {
+                    port,
+                    from: Some(self.context.output_address(port)),
+                    to,
+                    size,
+                })?;
+            }
+        }
+        Ok(())
+    }
+
+    unsafe fn queue_transfer(&self, &Transfer { port, from, to, size }: &Transfer) -> Result<()> {
+        let own = self.context.stream().cu_stream();
+        // SAFETY: both sides hold `size` bytes.
+        unsafe {
+            match (from, &self.staging[port].host) {
                 _ if size == 0 => {}
-                Some(from) => memcpy_dtod_async(to, from, size, own)?,
-                None => {
-                    context.stream().synchronize()?;
-                    memcpy_htod_async(to, &slot.host[..size], own)?;
-                    context.stream().synchronize()?;
+                (Some(from), _) => memcpy_dtod_async(to, from, size, own)?,
+                (None, pinned) => {
+                    memcpy_htod_async(to, &pinned.as_ref().expect("`place` made it")[..size], own)?
                 }
             }
         }
-        Ok(DeviceTensor {
-            dtype: port.dtype,
-            shape,
-            stream,
-            memory: Some(memory),
-            spares: Arc::downgrade(&self.spares),
-        })
+        Ok(())
     }
 }

@@ -1,22 +1,21 @@
 //! A context with buffers, and the copies to and from them.
 
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use trtforge_cuda::cudarc::driver::result::{memcpy_dtoh_async, memcpy_htod_async};
-use trtforge_cuda::{DeviceBuffer, PinnedBuffer, TimingEvent};
+use trtforge_cuda::{CallerContext, DeviceBuffer, PinnedBuffer, TimingEvent};
 use trtforge_tensor::{DType, Tensor};
 
-use super::on_device::Spares;
+use super::on_device::Staging;
 use super::{Context, EnginePort};
 use crate::{Error, Result};
 
-pub(super) struct Slot {
-    pub host: PinnedBuffer,
+struct Slot {
+    host: PinnedBuffer,
     /// `None` for a port that TensorRT keeps on the host, and for a data-dependent output.
-    pub device: Option<DeviceBuffer>,
+    device: Option<DeviceBuffer>,
     /// How many bytes the current shape uses.
-    pub used: usize,
+    used: usize,
 }
 
 /// How much of an inference has been queued on the stream.
@@ -41,16 +40,19 @@ pub struct StepTimes {
 
 /// A context with pinned and device buffers of its own, which grow only when a shape needs it.
 ///
-/// Every method but [`Runner::run_on_device`] waits for the GPU before it returns, which is what makes
-/// the buffers safe to use. After that one, the next to touch them waits.
+/// Every method but those for tensors on the GPU waits for it before it returns, which is what makes
+/// the buffers safe to use. After one of those, the next to touch them waits.
 pub struct Runner<'e> {
     /// First, so that it is dropped, and waits for its stream, before the buffers are freed.
     pub(super) context: Context<'e>,
-    pub(super) slots: Vec<Slot>,
+    slots: Vec<Slot>,
     pub(super) bindings: Vec<(u64, usize)>,
     /// Whether queued work may still use the buffers.
     pub(super) is_busy: bool,
-    pub(super) spares: Arc<Spares>,
+    /// For each port.
+    pub(super) staging: Vec<Staging>,
+    /// What the caller's CUDA graphs still use.
+    captured: Vec<(Context<'e>, Vec<Staging>)>,
 }
 
 pub(super) fn check_type(port: &EnginePort, dtype: DType) -> Result<()> {
@@ -63,25 +65,41 @@ pub(super) fn check_type(port: &EnginePort, dtype: DType) -> Result<()> {
 
 impl<'e> Runner<'e> {
     pub fn new(context: Context<'e>) -> Self {
-        Self {
-            context,
-            slots: Vec::new(),
-            bindings: Vec::new(),
-            is_busy: false,
-            spares: Arc::default(),
-        }
+        let (slots, bindings, staging, captured) = Default::default();
+        Self { context, slots, bindings, is_busy: false, staging, captured }
     }
 
     pub fn context(&self) -> &Context<'e> {
         &self.context
     }
 
-    fn wait_if_busy(&mut self) -> Result<()> {
+    /// TensorRT does not define what a graph does once its context has changed, so the graph keeps it.
+    pub(super) fn leave_captured_context(&mut self) -> Result<()> {
+        if self.context.is_captured {
+            let new = self.context.engine().context(&self.context.options)?;
+            let old = std::mem::replace(&mut self.context, new);
+            self.captured.push((old, std::mem::take(&mut self.staging)));
+        }
+        Ok(())
+    }
+
+    pub(super) fn wait_if_busy(&mut self) -> Result<()> {
+        self.leave_captured_context()?;
         if std::mem::take(&mut self.is_busy) {
-            self.context.engine().gpu.bind_to_thread()?;
+            let _caller = CallerContext::enter(&self.context.engine().gpu)?;
             self.context.stream().synchronize()?;
         }
         Ok(())
+    }
+
+    /// Gives the context the elements of those of these inputs that decide shapes.
+    pub(super) fn set_values<'t>(&mut self, inputs: impl Iterator<Item = (usize, &'t Tensor)>) {
+        let ports = self.context.engine().inputs();
+        for (index, tensor) in inputs {
+            if ports.get(index).is_some_and(|port| port.ranges[0].values.is_some()) {
+                self.context.set_values(index, tensor);
+            }
+        }
     }
 
     /// Gives each input its shape, and makes room for it and for the outputs.
@@ -136,24 +154,12 @@ impl<'e> Runner<'e> {
     pub fn load(&mut self, inputs: &[Tensor]) -> Result<()> {
         let mut pairs = self.context.engine().inputs().iter().zip(inputs);
         pairs.try_for_each(|(port, tensor)| check_type(port, tensor.dtype()))?;
-        self.stage(inputs.iter().map(Tensor::shape), inputs.iter().enumerate())
-    }
-
-    /// Sets all the inputs' shapes, and copies those that are on the host to pinned memory.
-    pub(super) fn stage<'t>(
-        &mut self,
-        shapes: impl ExactSizeIterator<Item = &'t [usize]> + Clone,
-        on_host: impl Iterator<Item = (usize, &'t Tensor)> + Clone,
-    ) -> Result<()> {
         self.wait_if_busy()?;
-        let ports = self.context.engine().inputs();
-        for (index, tensor) in on_host.clone() {
-            if ports.get(index).is_some_and(|port| port.ranges[0].values.is_some()) {
-                self.context.set_values(index, tensor);
-            }
+        self.set_values(inputs.iter().enumerate());
+        self.set_shapes(inputs.iter().map(Tensor::shape))?;
+        for (index, tensor) in inputs.iter().enumerate() {
+            self.input_mut(index).copy_from_slice(tensor.bytes());
         }
-        self.set_shapes(shapes)?;
-        on_host.for_each(|(index, tensor)| self.input_mut(index).copy_from_slice(tensor.bytes()));
         Ok(())
     }
 
@@ -170,6 +176,7 @@ impl<'e> Runner<'e> {
     /// [`Runner::infer`] or, without transfers, [`Runner::compute`]. `on_queued` is called as each
     /// step has been queued, so that it can record events before the host waits.
     pub fn run_steps(&mut self, with_transfers: bool, on_queued: impl FnMut(Step)) -> Result<()> {
+        let _caller = CallerContext::enter(&self.context.engine().gpu)?;
         let queued = self.queue(with_transfers, on_queued);
         self.context.stream().synchronize()?;
         queued
@@ -177,6 +184,7 @@ impl<'e> Runner<'e> {
 
     /// Times one inference. If `sleeps`, the thread does so while it waits, where CUDA would spin.
     pub fn time_steps(&mut self, with_transfers: bool, sleeps: bool) -> Result<StepTimes> {
+        let _caller = CallerContext::enter(&self.context.engine().gpu)?;
         let stream = self.context.stream().clone();
         let event = || TimingEvent::new(&stream, sleeps);
         let (events, mut queued_at) =
@@ -220,16 +228,11 @@ impl<'e> Runner<'e> {
     }
 
     /// The caller waits for the stream, even after an error.
-    pub(super) fn queue(
-        &mut self,
-        with_transfers: bool,
-        mut on_queued: impl FnMut(Step),
-    ) -> Result<()> {
+    fn queue(&mut self, with_transfers: bool, mut on_queued: impl FnMut(Step)) -> Result<()> {
         let (engine, stream) = (self.context.engine(), self.context.stream().cu_stream());
         if self.bindings.len() != engine.ports().len() {
             return Err(Error::Run("its inputs have no shapes yet".into()));
         }
-        engine.gpu.bind_to_thread()?;
         on_queued(Step::Nothing);
         for Slot { host, device, used } in &self.slots[..engine.inputs().len()] {
             if let Some(device) = device.as_ref().filter(|_| with_transfers && *used > 0) {

@@ -4,12 +4,13 @@
 
 use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use libtest_mimic::Trial;
 use trtforge::convert::{Builder, DType, Dim, Span, Tensor};
-use trtforge::cuda::DeviceBuffer;
 use trtforge::cuda::cudarc::driver::result::{memcpy_dtoh_async, memcpy_htod_async};
-use trtforge::tensorrt::{BuildOptions, ContextOptions, Runner, ShapeRange};
+use trtforge::cuda::cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
+use trtforge::cuda::{DeviceBuffer, ForeignStream};
+use trtforge::tensorrt::{BuildOptions, ContextOptions, Operand, Runner, ShapeRange};
 use trtforge_layers::Network;
 
 use super::GPU_TOLERANCE;
@@ -20,9 +21,10 @@ use crate::{builder, trial};
 type Check = fn(&Case, &[u8]) -> Result<()>;
 
 pub fn trials(root: &Path) -> Vec<Trial> {
-    let checks: [(&str, Check); 8] = [
+    let checks: [(&str, Check); 9] = [
         ("threads_and_graphs", threads_and_graphs),
         ("own_buffers_and_stream", own_buffers_and_stream),
+        ("in_the_callers_graph", in_the_callers_graph),
         ("buffers_are_reused", buffers_are_reused),
         ("runtime_cache", runtime_cache),
         ("layer_times", layer_times),
@@ -98,6 +100,45 @@ fn own_buffers_and_stream(case: &Case, plan: &[u8]) -> Result<()> {
         );
         stream.synchronize()?;
         Ok(vec![Tensor::from_storage(engine.outputs()[0].dtype, context.shape(1).unwrap(), bytes)])
+    })
+}
+
+/// As under `torch.cuda.graph`. Each graph runs after a call with other shapes.
+fn in_the_callers_graph(case: &Case, plan: &[u8]) -> Result<()> {
+    let (engine, gpu) = (load(plan)?, gpu()?);
+    let (mut runner, stream) = (runner(&engine)?, gpu.new_stream()?);
+    let theirs = ForeignStream::of(&stream);
+    case.check(|inputs| {
+        let x = &inputs[0];
+        let y = runner.run(inputs)?.remove(0);
+        let [input, output] = [x, &y].map(|tensor| DeviceBuffer::new(&gpu, tensor.bytes().len()));
+        let (input, output) = (input?, output?);
+        let operand = [Operand::Device {
+            dtype: x.dtype(),
+            shape: x.shape().into(),
+            address: input.address(),
+        }];
+        let mut bytes = vec![0u8; output.size()];
+        // SAFETY: the sizes are the tensors', and the stream is waited for while all memory lives.
+        unsafe {
+            let mut call =
+                || runner.run_into(&operand, theirs, &mut |_, _, _| Ok(output.address()));
+            memcpy_htod_async(input.address(), &vec![0u8; input.size()][..], stream.cu_stream())?;
+            call()?;
+            stream.synchronize()?;
+            stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL)?;
+            let captured = call();
+            let graph = stream.end_capture(
+                CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH,
+            )?;
+            captured?;
+            case.data_sets.iter().try_for_each(|other| runner.run(&other.inputs).map(drop))?;
+            memcpy_htod_async(input.address(), &x.bytes()[..], stream.cu_stream())?;
+            graph.as_ref().context("nothing was captured")?.launch()?;
+            memcpy_dtoh_async(&mut bytes, output.address(), stream.cu_stream())?;
+            stream.synchronize()?;
+        }
+        Ok(vec![Tensor::from_storage(y.dtype(), y.shape(), bytes)])
     })
 }
 

@@ -2,6 +2,7 @@
 
 mod accuracy;
 mod commands;
+mod samples;
 
 use trtforge::report::QuantizationReport;
 use trtforge::{Compiled, Compiler, Device, Precision, Settings, Tensor};

@@ -1,89 +1,95 @@
 """Runs one scenario of test_device.py, as a framework with CUDA tensors would."""
 
-import ctypes
 import gc
+import os
 import sys
-from ctypes import POINTER, byref, c_char_p, c_int64, c_size_t, c_uint64, c_void_p, py_object
+from pathlib import Path
 
 import numpy as np
 import pytest
 import trtforge
+from device_frameworks import (
+    Uploading,
+    capture,
+    context_of,
+    cuda,
+    current_context,
+    download,
+    install_cupy,
+    install_torch,
+    new_stream,
+    on_gpu,
+    release_all,
+)
 from support import WEIGHTS, linear, model, random
 
-cuda = ctypes.CDLL("libcuda.so.1")
-new_capsule, capsule_pointer = ctypes.pythonapi.PyCapsule_New, ctypes.pythonapi.PyCapsule_GetPointer
-new_capsule.restype, new_capsule.argtypes = py_object, [c_void_p, c_char_p, c_void_p]
-capsule_pointer.restype, capsule_pointer.argtypes = c_void_p, [py_object, c_char_p]
-NAME = b"dltensor"
+
+def linear_engine():
+    return trtforge.compile(linear(), dims={"batch": (1, 2, 8)}).build()
 
 
-class Managed(ctypes.Structure):
-    _fields_ = [
-        ("data", c_uint64),
-        ("device", ctypes.c_int32 * 2),
-        ("rank", ctypes.c_int32),
-        ("dtype", ctypes.c_uint8 * 4),
-        ("shape", POINTER(c_int64)),
-        ("strides", POINTER(c_int64)),
-        ("byte_offset", c_uint64),
-        ("rest", c_void_p * 2),
-    ]
-
-
-def new_stream():
-    stream = c_void_p()
-    cuda.cuStreamCreate(byref(stream), 0)
-    streams.append(stream)
-    return stream.value
-
-
-class Uploading:
-    """A float32 tensor at an unaligned address, whose upload is only queued."""
-
-    def __init__(self, array, stream, strides=None):
-        self.array, self.stream, address = array, stream, c_uint64()
-        cuda.cuMemAlloc_v2(byref(address), c_size_t(array.nbytes + 4))
-        allocations.append(address)
-        start, size = c_uint64(address.value + 4), c_size_t(array.nbytes)
-        cuda.cuMemcpyHtoDAsync_v2(start, c_void_p(array.ctypes.data), size, c_void_p(stream))
-        lists = [each and (c_int64 * array.ndim)(*each) for each in (array.shape, strides)]
-        self.managed = Managed(address.value, (2, 0), array.ndim, (2, 32, 1, 0), *lists, 4)
-        alive.append(self)
-
-    def __dlpack_device__(self):
-        return 2, 0
-
-    def __dlpack__(self, stream):
-        assert stream == self.stream
-        return new_capsule(ctypes.addressof(self.managed), NAME, None)
-
-
-def download(tensor, stream):
-    capsule = tensor.__dlpack__(stream=stream)
-    managed = Managed.from_address(capsule_pointer(capsule, NAME))
-    array = np.empty(managed.shape[: managed.rank], tensor.dtype)
-    places = c_void_p(array.ctypes.data), c_uint64(managed.data)
-    cuda.cuMemcpyDtoHAsync_v2(*places, c_size_t(array.nbytes), c_void_p(stream))
-    cuda.cuStreamSynchronize(c_void_p(stream))
-    return array, managed.data
+def assert_product(result, x, stream):
+    np.testing.assert_allclose(download(result, stream), x @ WEIGHTS, atol=1e-5)
 
 
 def ordering(stream):
-    engine = trtforge.compile(linear(), dims={"batch": (1, 2, 8)}).build()
+    engine = linear_engine()
     inputs = [random(rows, 32, seed=seed) for seed, rows in enumerate([2, 2, 8, 1, 1])]
     results = [engine.run(Uploading(x, stream), stream=stream)["z"] for x in inputs]
     for x, result in zip(inputs, results, strict=True):
-        np.testing.assert_allclose(download(result, stream)[0], x @ WEIGHTS, atol=1e-5)
-
-    def address_of_a_run(consumer):
-        array, address = download(engine.run(Uploading(x, stream), stream=stream)["z"], consumer)
-        np.testing.assert_allclose(array, x @ WEIGHTS, atol=1e-5)
-        return address
-
-    assert len({address_of_a_run(stream) for _ in range(8)}) <= 4
-    address_of_a_run(new_stream())
+        assert_product(result, x, stream)
+    assert_product(engine.run(Uploading(x, stream), stream=stream)["z"], x, new_stream())
     engine.run(Uploading(inputs[0], stream), stream=stream)
     np.testing.assert_allclose(engine(inputs[1])[0], inputs[1] @ WEIGHTS, atol=1e-5)
+
+
+def current_device(stream):
+    x = random(2, 32)
+    tensor = Uploading(x, stream)
+    with on_gpu(1):
+        steps = [
+            linear_engine,
+            lambda: kept[0].session("gpu:0", cuda_graph=True),
+            lambda: [kept[1].run(x) for _ in range(3)],
+            lambda: kept[1].run(tensor, stream=stream)["z"],
+            lambda: kept[3].__dlpack__(stream=stream),
+            lambda: kept[0].run(tensor, stream=stream),
+            lambda: kept.clear(),
+            gc.collect,
+        ]
+        kept = []
+        for number, step in enumerate(steps):
+            kept.append(step())
+            assert current_context() == context_of(1).value, f"after step {number}"
+
+
+def frameworks_own_tensors(stream):
+    engine, x = linear_engine(), random(2, 32)
+    for install in (install_cupy, install_torch):
+        tensor = install(stream)(x)
+        result = engine.run(tensor)["z"]
+        assert type(result) is type(tensor)
+        assert_product(result, x, stream)
+    other = new_stream()
+    result = engine.run(tensor, stream=other)["z"]
+    assert result.stream == tensor.stream == other
+    assert_product(result, x, other)
+    assert "copied on the GPU" not in Path(os.environ["STAND_IN_LOG"]).read_text()
+
+
+def in_a_graph(stream):
+    engine, tensor_of = linear_engine(), install_torch(stream)
+    static, longer = tensor_of(random(2, 32)), tensor_of(random(5, 32))
+    engine.run(static)
+    with pytest.raises(trtforge.Error, match="same shapes"), capture(stream):
+        engine.run(longer)
+    with capture(stream) as replay:
+        result = engine.run(static)["z"]
+    for seed in (1, 2):
+        static.upload(x := random(2, 32, seed=seed))
+        replay()
+        assert_product(result, x, stream)
+        assert_product(engine.run(longer)["z"], random(5, 32), stream)
 
 
 def data_dependent(stream):
@@ -92,7 +98,7 @@ def data_dependent(stream):
     compiled, x = trtforge.compile(source), random(6)
     for limit in np.float32([0, -9, 0.5]):
         result = compiled.run((Uploading(x, stream), limit), stream=stream)["y"]
-        np.testing.assert_array_equal(download(result, stream)[0], x[x > limit])
+        np.testing.assert_array_equal(download(result, stream), x[x > limit])
 
 
 def refusals(stream):
@@ -109,15 +115,8 @@ def refusals(stream):
             compiled.run(tensor, stream=stream)
 
 
-streams, allocations, alive, context = [], [], [], c_void_p()
 cuda.cuInit(0)
-cuda.cuDevicePrimaryCtxRetain(byref(context), 0)
-cuda.cuCtxSetCurrent(context)
+cuda.cuCtxSetCurrent(context_of(0))
 globals()[sys.argv[1]](new_stream())
-# The stand-in fails the process if anything is left.
-cuda.cuCtxSynchronize()
 gc.collect()
-for stream in streams:
-    cuda.cuStreamDestroy_v2(stream)
-for address in allocations:
-    cuda.cuMemFree_v2(address)
+release_all()

@@ -115,6 +115,58 @@ def test_calibration_takes_a_generator(caplog):
         trtforge.compile(linear(), precision="int8", calibrate=samples, **BATCH)
 
 
+def test_a_generator_is_as_good_an_option_as_a_list():
+    def report(kind):
+        options = {"precision": "fp16", "fp32_ops": kind(["MatMul"]), "targets": kind(["sm89"])}
+        return trtforge.compile(linear(), **options, **BATCH).precision
+
+    assert (
+        report(iter)
+        == report(list)
+        != trtforge.compile(linear(), precision="fp16", **BATCH).precision
+    )
+
+
+def test_no_output_replaces_an_input():
+    onnx.save(linear(), "model.onnx")
+    np.save("samples.npy", random(64, 32))
+    before = {path: path.read_bytes() for path in Path().glob("*.*")}
+    options = {"precision": "int8", "calibrate": "samples.npy", **BATCH}
+
+    def traced(path):
+        with trtforge.trace(path):
+            trtforge.compile("model.onnx", **options)
+
+    for path, contents in before.items():
+        for write in [
+            traced,
+            lambda path: trtforge.export("model.onnx", path, **options),
+            lambda path: trtforge.check("model.onnx", html=path, **options),
+            lambda path: trtforge.compile("model.onnx", **options).inspect(html=path),
+            lambda path: trtforge.compile("model.onnx", **options).build().save(path),
+        ]:
+            with pytest.raises(trtforge.FileError, match=path.name):
+                write(path)
+            assert path.read_bytes() == contents
+
+
+def test_what_is_finished_needs_neither_its_files_nor_its_directory(monkeypatch):
+    onnx.save(linear(), "model.onnx")
+    np.save("samples.npy", random(64, 32))
+    compiled = trtforge.compile("model.onnx", precision="int8", calibrate="samples.npy", **BATCH)
+    engine = compiled.build()
+    monkeypatch.chdir("cache")
+    compiled.verify()
+    Path("../model.onnx").write_bytes(b"the next epoch")
+    assert engine.save("engine")["engine_bytes"] == Path("engine").stat().st_size
+
+
+def test_export_tells_what_the_precision_did(caplog):
+    with caplog.at_level(logging.INFO, "trtforge"):
+        report = trtforge.export(linear(), "out.onnx", precision="int8", weights_only=True)
+    assert report["precision"]["quantization"] and "the error is unknown" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("arguments", "kind", "words"),
     [

@@ -7,8 +7,11 @@ from pathlib import Path
 import pytest
 from support import on_stand_in
 
+SCENARIOS = "ordering current_device frameworks_own_tensors in_a_graph data_dependent refusals"
 
-@pytest.mark.parametrize("scenario", ["ordering", "data_dependent", "refusals"])
+
+@pytest.mark.parametrize("scenario", SCENARIOS.split())
 def test_on_the_stand_in(scenario):
     script = Path(__file__).with_name("device_scenarios.py")
-    subprocess.run([sys.executable, script, scenario], env=on_stand_in(), check=True)
+    environment = {**on_stand_in(), "STAND_IN_GPUS": "89,89", "STAND_IN_LOG": "log"}
+    subprocess.run([sys.executable, script, scenario], env=environment, check=True)

@@ -131,9 +131,49 @@ def test_dimensions_of_one_name_do_not_differ():
         )
 
 
-def test_a_module_with_state_is_an_error():
-    with pytest.raises(trtforge.ConversionError, match="its buffer `calls`"):
-        compile_function(lambda module, x: x + module.calls.add_(1))
+def assign(name, value):
+    return lambda module, x: setattr(module, name, value(module, x))
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("calls", lambda module, x: module.calls.add_(1)),
+        ("calls", lambda module, x: module.calls.data.add_(1)),
+        ("calls", assign("calls", lambda module, x: module.calls + x.sum())),
+        ("plain", assign("plain", lambda module, x: module.plain + x.sum())),
+        ("plain", lambda module, x: module.plain.mul_(2)),
+        ("count", assign("count", lambda module, x: module.count + 1)),
+        ("new", assign("new", lambda module, x: x)),
+        ("history", lambda module, x: module.history.append(x)),
+    ],
+)
+def test_a_module_with_state_is_an_error_and_stays_as_it_was(name, change):
+    module = Function(lambda module, x: (change(module, x), x + module.calls + module.plain)[1])
+    module.plain, module.count, module.history = torch.ones(1), 0, []
+    with pytest.raises(trtforge.ConversionError, match=f"changes `{name}`"):
+        trtforge.compile(module, example_inputs=torch.rand(3, 2))
+    state = module.calls.item(), module.plain.item(), module.count, module.history
+    assert state == (0, 1, 0, []) and not hasattr(module, "new")
+
+
+def test_what_pytorch_itself_assigns_is_no_state():
+    class Recurrent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.lstm, self.linear = nn.LSTM(4, 4), nn.utils.weight_norm(nn.Linear(4, 4))
+
+        def forward(self, x):
+            y = self.linear(self.lstm(x)[0])
+            return torch.cond(y.sum() > 0, torch.sin, torch.cos, (y,))
+
+    trtforge.compile(Recurrent(), example_inputs=torch.rand(3, 1, 4)).verify()
+
+
+def test_a_complex_result_comes_back_complex():
+    model, x = compile_function(lambda _, x: torch.fft.fft(x)), torch.rand(5, 2)
+    torch.testing.assert_close(model(x), torch.fft.fft(x))
+    model.verify()
 
 
 def test_a_data_loader_calibrates():
