@@ -1,10 +1,13 @@
 //! What `trtforge triton` decides. `tests/python/triton` runs the results on the real server.
 
+use std::fs::File;
+use std::time::Duration;
+
 use trtforge::internals::TritonConfig;
 use trtforge::report::{PortReport, ReportedDim};
 use trtforge::{DType, TritonBackend};
 
-use crate::support::{Folder, Onnx};
+use crate::support::{BINARY, Finished, Folder, Onnx, files_under};
 
 /// TensorRT 11's builder cannot run without a GPU, so its configuration is tested apart.
 #[test]
@@ -50,4 +53,30 @@ fn requests_are_batched_only_if_a_profile_takes_every_sum() {
     write("--dim n=1 --dim t=1 --name ../outside").fails_with("no name for a model");
     write("--name unbounded").fails_with("needs bounds");
     assert_eq!(folder.path("repository").read_dir().unwrap().count(), 1);
+}
+
+#[test]
+fn a_run_that_is_interrupted_or_killed_leaves_no_weights_for_good() {
+    let folder = Folder::with(&Onnx::new("2", &["y = Relu x"]));
+    let (triton, model) = ("triton model.onnx -o repository --device cpu", "repository/model");
+    let has_weights = || files_under(&folder.path(model)).iter().any(|it| it.ends_with("model.py"));
+    // While this is held, a run waits with its version written and not yet in place.
+    let lock = File::open(folder.write(&format!("{model}/.lock"), "")).unwrap();
+    lock.lock().unwrap();
+    for (signal, is_left) in [("-INT", false), ("-TERM", false), ("-KILL", true)] {
+        let mut command = folder.command_of("env", "--default-signal");
+        let mut child = command.arg(BINARY).args(triton.split(' ')).spawn().unwrap();
+        while !has_weights() {
+            assert!(child.try_wait().unwrap().is_none());
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        Finished::of(folder.command_of("sh", "-c").arg(format!("kill {signal} {}", child.id())))
+            .succeeds();
+        child.wait().unwrap();
+        assert_eq!(has_weights(), is_left, "{signal}");
+    }
+    drop(lock);
+    folder.run(triton).succeeds();
+    let files = files_under(&folder.path(model));
+    assert!(files.iter().all(|file| !file.to_string_lossy().contains("scratch")), "{files:?}");
 }

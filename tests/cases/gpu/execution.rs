@@ -11,6 +11,7 @@ use trtforge::cuda::cudarc::driver::result::{memcpy_dtoh_async, memcpy_htod_asyn
 use trtforge::cuda::cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
 use trtforge::cuda::{DeviceBuffer, ForeignStream};
 use trtforge::tensorrt::{BuildOptions, ContextOptions, Operand, Runner, ShapeRange};
+use trtforge::{CacheSettings, Compiler, Settings, ShapeOptions};
 use trtforge_layers::Network;
 
 use super::GPU_TOLERANCE;
@@ -46,7 +47,23 @@ pub fn trials(root: &Path) -> Vec<Trial> {
             )
         })
     };
-    checks.map(of_check).into()
+    let model = root.join("exact/one_integer_is_a_shape_and_one_is_data/model.onnx");
+    let for_triton = trial(format!("{}execution::shape_tensors", super::prefix()), move || {
+        shape_tensors(&model)
+    });
+    checks.map(of_check).into_iter().chain([for_triton]).collect()
+}
+
+/// Triton must be told those of the engine, whichever inputs have ranges for their values.
+fn shape_tensors(model: &Path) -> Result<()> {
+    let values = ["count=1:2:3", "factor=1:2:3"].map(|range| range.parse().unwrap()).into();
+    let shapes = vec![ShapeOptions { values, ..ShapeOptions::default() }];
+    let mut settings = Settings { shapes, cache: CacheSettings::off(), ..Settings::default() };
+    settings.target.gpus = Some(super::targets());
+    let compiled = Compiler::new(settings).compile(&trtforge::read_model(model)?)?;
+    let flagged = compiled.shape_tensors(&compiled.build()?)?;
+    ensure!(flagged == ["count"], "{flagged:?}");
+    Ok(())
 }
 
 fn threads_and_graphs(case: &Case, plan: &[u8]) -> Result<()> {

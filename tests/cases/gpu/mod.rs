@@ -168,12 +168,15 @@ fn script_answers_first(cases: &Path) -> Result<()> {
     Ok(())
 }
 
-/// For the current GPU, or for TensorRT's default ones if `TRTFORGE_TARGET` is `default`.
-fn plan(definition: &Definition, options: BuildOptions) -> Result<Vec<u8>> {
+/// The current GPU, or TensorRT's default ones if `TRTFORGE_TARGET` is `default`.
+fn targets() -> Vec<Architecture> {
     let is_default = std::env::var("TRTFORGE_TARGET").is_ok_and(|target| target == "default");
-    let (targets, mut plan) =
-        (if is_default { Vec::new() } else { vec![Architecture::Current] }, Vec::new());
-    definition.build(&BuildOptions { targets, ..options }, &(), &mut plan)?;
+    if is_default { Vec::new() } else { vec![Architecture::Current] }
+}
+
+fn plan(definition: &Definition, options: BuildOptions) -> Result<Vec<u8>> {
+    let mut plan = Vec::new();
+    definition.build(&BuildOptions { targets: targets(), ..options }, &(), &mut plan)?;
     Ok(plan)
 }
 
