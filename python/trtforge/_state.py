@@ -3,7 +3,7 @@
 import copy
 import sys
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
@@ -19,7 +19,7 @@ _PLAIN = (bool, int, float, complex, str, bytes, torch.dtype, torch.device)
 _MEMBERS = ("_buffers", "_modules", "_parameters")
 
 
-def refusal(name: str) -> ConversionError:
+def _refusal(name: str) -> ConversionError:
     return ConversionError(
         f"the module changes `{name}` when it is called, and an engine keeps no state; make that "
         "an input and an output or, if it is only a cache, call the module once before"
@@ -29,6 +29,10 @@ def refusal(name: str) -> ConversionError:
 def _storage_key(tensor: Any) -> int | None:
     is_plain = torch.is_tensor(tensor) and tensor.layout == torch.strided
     return int(tensor.untyped_storage()._cdata) if is_plain else None
+
+
+def _storage_keys(nest: Any) -> set[int | None]:
+    return {_storage_key(leaf) for leaf in pytree.tree_leaves(nest)} - {None}
 
 
 def _is_same(before: Any, after: Any) -> bool:
@@ -54,8 +58,10 @@ class State(TorchDispatchMode):  # type: ignore[misc]
     def ignore_compile_internals(cls) -> bool:
         return True
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: Any, inputs: Sequence[Any] = ()) -> None:
         super().__init__()
+        self._from_inputs = {_storage_key(x) for x in inputs}
+        self._namespaces: set[int] = set()
         self._containers: list[tuple[str, Any, Any]] = []
         self._tensors: list[tuple[str, Any, Any]] = []
         self._written: dict[int | None, tuple[Any, Any]] = {}
@@ -74,6 +80,7 @@ class State(TorchDispatchMode):  # type: ignore[misc]
             raise ConversionError(f"`{name}` has no values yet; call the module once before")
         if isinstance(value, torch.nn.Module):
             self._derived |= {_joined(name, key) for key in _derived_names(value)}
+            self._namespaces |= {id(getattr(value, members)) for members in _MEMBERS}
         # The standard library's objects, such as loggers and queues, are shared with other code.
         is_foreign = type(value).__module__.partition(".")[0] in sys.stdlib_module_names
         if torch.is_tensor(value):
@@ -82,6 +89,7 @@ class State(TorchDispatchMode):  # type: ignore[misc]
             kept = dict(value) if isinstance(value, dict) else copy.copy(value)
             self._containers.append((name, value, kept))
         elif hasattr(value, "__dict__") and (not is_foreign or isinstance(value, SimpleNamespace)):
+            self._namespaces.add(id(vars(value)))
             return [] if isinstance(value, type) else [(name, vars(value))]
         if isinstance(value, dict):
             return [(_joined(name, key), item) for key, item in value.items()]
@@ -99,21 +107,35 @@ class State(TorchDispatchMode):  # type: ignore[misc]
                     if (key := _storage_key(tensor)) in self._keys and key not in self._written:
                         storage = tensor.untyped_storage()
                         self._written[key] = storage, storage.clone()
-        return func(*args, **(kwargs or {}))
+        result = func(*args, **(kwargs or {}))
+        is_random = torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())
+        if is_random or self._from_inputs & _storage_keys((args, kwargs)):
+            self._from_inputs |= _storage_keys(result)
+        else:
+            # A new tensor may have the address of one that is gone.
+            self._from_inputs -= _storage_keys(result)
+        return result
 
-    def changes(self) -> Iterator[str]:
-        """The names of what was assigned or written to."""
+    def _is_memo(self, container: Any, kept: Any, key: object) -> bool:
+        """Whether an entry is new in a plain dict, and is a tensor that no input has gone into."""
+        storage = _storage_key(container.get(key))
+        is_new = key not in kept and id(container) not in self._namespaces
+        return is_new and storage is not None and storage not in self._from_inputs
+
+    def changes(self) -> Iterator[tuple[str, bool]]:
+        """The name of each thing that was assigned or written to, and whether it is a memo."""
         for name, tensor, data in self._tensors:
             key = _storage_key(data)
             if key in self._written or _storage_key(tensor) != key:
-                yield name
+                yield name, False
         for name, container, kept in self._containers:
             if isinstance(container, dict):
-                keys = [*kept, *(key for key in container if key not in kept)]
-                changed = (k for k in keys if not _is_same(kept.get(k), container.get(k)))
-                yield from (n for k in changed if (n := _joined(name, k)) not in self._derived)
+                for entry in [*kept, *(entry for entry in container if entry not in kept)]:
+                    is_same = _is_same(kept.get(entry), container.get(entry))
+                    if not is_same and _joined(name, entry) not in self._derived:
+                        yield _joined(name, entry), self._is_memo(container, kept, entry)
             elif _differs(container, kept):
-                yield name
+                yield name, False
 
     def restore(self) -> None:
         for storage, kept in self._written.values():
@@ -147,10 +169,42 @@ def _differs(container: Any, kept: Any) -> bool:
 
 
 @contextmanager
-def preserved(module: Any) -> Iterator[State]:
+def preserved(module: Any, inputs: Sequence[Any] = ()) -> Iterator[State]:
     """The module is as it was afterwards. Enter the result too, where real tensors are computed."""
-    state = State(module)
+    state = State(module, inputs)
     try:
         yield state
     finally:
         state.restore()
+
+
+def call_statelessly(module: Any, call: Callable[[list[Any]], Any], examples: Sequence[Any]) -> Any:
+    """The result of a call that changes nothing, or only adds memos that change no later call."""
+    inputs = [x.clone() for x in examples]
+    with preserved(module, inputs) as state:
+        with state, same_noise():
+            result = call(inputs)
+        changes = dict(state.changes())
+        if changed := next((name for name, is_memo in changes.items() if not is_memo), None):
+            raise _refusal(changed)
+        if changes:
+            with preserved(module) as filled, filled, same_noise():
+                again = call([x.clone() for x in examples])
+                if any(filled.changes()) or not _is_same_result(result, again):
+                    raise _refusal(next(iter(changes)))
+    return result
+
+
+def _is_same_result(first: Any, second: Any) -> bool:
+    before, after = ([*filter(torch.is_tensor, pytree.tree_leaves(x))] for x in (first, second))
+    pairs = zip(before, after, strict=False)
+    return len(before) == len(after) and all(
+        a.shape == b.shape and torch.allclose(a, b, equal_nan=True) for a, b in pairs
+    )
+
+
+@contextmanager
+def same_noise() -> Iterator[None]:
+    """Random numbers start from the same state afterwards."""
+    with torch.random.fork_rng(range(torch.cuda.device_count() * torch.cuda.is_initialized())):
+        yield

@@ -4,6 +4,7 @@ import inspect
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from trtforge._options import Options, Profile, Report, profiles
-from trtforge._state import preserved, refusal
+from trtforge._state import call_statelessly, preserved, same_noise
 from trtforge._tensors import gpu_of
 from trtforge._traces import Axes, Ranges, Trace
 from trtforge.errors import ConversionError, InputError, OptionError, UnavailableError
@@ -36,13 +37,6 @@ def _evaluating(module: Any) -> Iterator[None]:
     finally:
         for part, is_training in modes:
             part.training = is_training
-
-
-@contextmanager
-def _same_noise() -> Iterator[None]:
-    """Random numbers start from the same state afterwards."""
-    with torch.random.fork_rng(range(torch.cuda.device_count() * torch.cuda.is_initialized())):
-        yield
 
 
 def _as_real(value: Any) -> Any:
@@ -99,11 +93,8 @@ class ExportedModule:
         arguments = self._bind(*self._split(example_inputs))
         self._inputs = _Layout(arguments)
         self.examples = self._inputs.tensors(arguments)
-        with _evaluating(module), preserved(module) as state:
-            with state:
-                result = self._call(module, [x.clone() for x in self.examples])
-            if changed := next(state.changes(), None):
-                raise refusal(changed)
+        with _evaluating(module):
+            result = call_statelessly(module, partial(self._call, module), self.examples)
         self._outputs = _Layout(result)
         self._is_complex = [x.is_complex() for x in self._outputs.tensors(result)]
         for at, leaf in self._outputs.constants.items():
@@ -231,12 +222,12 @@ class ExportedModule:
         for shapes in trace.untraced_shapes(ranges):
             inputs = [*map(_resized, self.examples, shapes)]
             try:
-                with _same_noise():
+                with same_noise():
                     expected = self.reference(inputs)
             except (RuntimeError, ValueError, IndexError, AssertionError):
                 # The module has no result for these shapes either.
                 continue
-            with _same_noise():
+            with same_noise():
                 if not trace.gives(inputs, expected):
                     given = zip(self._inputs.names, shapes, strict=True)
                     raise ConversionError(

@@ -131,6 +131,9 @@ def test_dimensions_of_one_name_do_not_differ():
         )
 
 
+ONE = torch.ones(1)
+
+
 def assign(name, value):
     return lambda module, x: setattr(module, name, value(module, x))
 
@@ -146,15 +149,26 @@ def assign(name, value):
         ("count", assign("count", lambda module, x: module.count + 1)),
         ("new", assign("new", lambda module, x: x)),
         ("history", lambda module, x: module.history.append(x)),
+        ("memo.first", lambda module, x: module.memo.setdefault("first", x.mean() * 2)),
+        ("memo.noise", lambda module, x: module.memo.setdefault("noise", torch.rand(1))),
+        ("memo.0", lambda module, x: module.memo.setdefault(len(module.memo), torch.ones(1))),
+        ("memo.seen", lambda module, x: x.mul_(2) if module.memo else module.memo.update(seen=ONE)),
     ],
 )
 def test_a_module_with_state_is_an_error_and_stays_as_it_was(name, change):
     module = Function(lambda module, x: (change(module, x), x + module.calls + module.plain)[1])
-    module.plain, module.count, module.history = torch.ones(1), 0, []
+    module.plain, module.count, module.history, module.memo = torch.ones(1), 0, [], {}
     with pytest.raises(trtforge.ConversionError, match=f"changes `{name}`"):
         trtforge.compile(module, example_inputs=torch.rand(3, 2))
     state = module.calls.item(), module.plain.item(), module.count, module.history
-    assert state == (0, 1, 0, []) and not hasattr(module, "new")
+    assert state == (0, 1, 0, []) and not module.memo and not hasattr(module, "new")
+
+
+def test_a_memo_of_weights_is_no_state():
+    module = Function(lambda module, x: x + module.memo.setdefault("bias", module.calls + 1))
+    module.memo = {}
+    trtforge.compile(module, example_inputs=torch.rand(3, 2)).verify()
+    assert not module.memo
 
 
 def test_what_pytorch_itself_assigns_is_no_state():
