@@ -3,17 +3,19 @@
 //! TensorRT leaves some undefined, so no converter may rely on them. For a lookup out of range it reads
 //! zeros, which would hide a wrong token id, and which an exported model's runtime refuses.
 
-use std::collections::hash_map::Entry;
-
-use rustc_hash::FxHashMap;
 use trtforge_layers::{GatherMode, LayerKind, ScatterMode};
 use trtforge_tensor::{Dim, Tensor};
 
 use crate::kernels::indexing::scatter_targets;
 use crate::{EvalError, Result};
 
-/// `declared` is the shape that the network gives the first input. The rules have accepted `inputs`.
-pub(crate) fn check(kind: &LayerKind, inputs: &[Option<&Tensor>], declared: &[Dim]) -> Result<()> {
+/// `declared` is the shape that the network gives the first input. `outputs` came from `inputs`.
+pub(crate) fn check(
+    kind: &LayerKind,
+    inputs: &[Option<&Tensor>],
+    outputs: &[Tensor],
+    declared: &[Dim],
+) -> Result<()> {
     let problem = match (kind, inputs) {
         (&LayerKind::Gather { mode, axis, batch_dims }, [Some(data), Some(indices)]) => {
             let axes = match mode {
@@ -25,8 +27,8 @@ pub(crate) fn check(kind: &LayerKind, inputs: &[Option<&Tensor>], declared: &[Di
             };
             indices.to_i64().iter().zip(axes.cycle()).find_map(problem)
         }
-        (&LayerKind::Scatter { mode, axis }, [Some(data), Some(indices), Some(updates)]) => {
-            in_scatter([data, indices, updates], mode, axis)
+        (&LayerKind::Scatter { mode, axis }, [_, Some(indices), Some(updates)]) => {
+            in_scatter([&outputs[0], indices, updates], mode, axis)
         }
         _ => None,
     };
@@ -45,21 +47,16 @@ fn in_lookup(index: i64, length: i64, declared: &Dim) -> Option<String> {
         .then(|| "TensorRT does not define a negative index into a dynamic axis".into())
 }
 
-/// Equal updates give one result in any order.
+/// The order of the writes does not matter if the result holds every update.
 fn in_scatter(
-    [data, indices, updates]: [&Tensor; 3],
+    [result, indices, updates]: [&Tensor; 3],
     mode: ScatterMode,
     axis: usize,
 ) -> Option<String> {
-    let (_, targets) = scatter_targets(data, indices, mode, axis);
+    let (_, targets) = scatter_targets(result, indices, mode, axis);
     let size = updates.bytes().len().checked_div(targets.len()).filter(|&size| size > 0)?;
-    let mut written = FxHashMap::default();
-    let conflicts = |(target, update)| match written.entry(target) {
-        Entry::Occupied(earlier) => *earlier.get() != update,
-        Entry::Vacant(entry) => {
-            entry.insert(update);
-            false
-        }
+    let conflicts = |(target, update): (Option<usize>, &[u8])| {
+        target.is_some_and(|row| result.bytes()[row * size..][..size] != *update)
     };
     targets.into_iter().zip(updates.bytes().chunks(size)).any(conflicts).then(|| {
         "an index is repeated with different updates, and TensorRT does not define which is written"

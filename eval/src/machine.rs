@@ -231,7 +231,7 @@ impl<'a> Machine<'a> {
             }
             _ => {
                 let outputs = at(layer, evaluate(&layer.kind, &inputs))?;
-                self.check_indices(layer, &inputs)?;
+                self.check_indices(layer, &inputs, &outputs)?;
                 outputs
             }
         };
@@ -269,10 +269,17 @@ impl<'a> Machine<'a> {
     }
 
     /// A trial iteration has made-up values.
-    fn check_indices(&self, layer: &Layer, inputs: &[Option<&Tensor>]) -> Result<()> {
+    fn check_indices(
+        &self,
+        layer: &Layer,
+        inputs: &[Option<&Tensor>],
+        outputs: &[Tensor],
+    ) -> Result<()> {
         let is_trial = self.running_loops.iter().any(|&(_, step)| step == TRIAL_STEP);
         match layer.inputs.first().copied().flatten().filter(|_| !is_trial) {
-            Some(data) => at(layer, indices::check(&layer.kind, inputs, &self.network[data].shape)),
+            Some(data) => {
+                at(layer, indices::check(&layer.kind, inputs, outputs, &self.network[data].shape))
+            }
             None => Ok(()),
         }
     }
