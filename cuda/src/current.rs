@@ -15,10 +15,6 @@ use crate::{Driver, Result};
 pub struct CallerContext(Option<usize>);
 
 impl CallerContext {
-    pub fn save(_: Driver) -> Self {
-        Self::now()
-    }
-
     fn now() -> Self {
         Self(result::ctx::get_current().ok().map(|context| context.map_or(0, |it| it as usize)))
     }
@@ -35,6 +31,13 @@ impl CallerContext {
         gpu.record_err(gpu.bind_to_thread());
         caller
     }
+}
+
+/// Opens a GPU, which is the thread's current device only while `work` runs.
+pub fn on_gpu<T>(ordinal: usize, work: impl FnOnce(&Arc<CudaContext>) -> T) -> Result<T> {
+    let driver = Driver::load()?;
+    let _caller = CallerContext::now();
+    Ok(work(&driver.open(ordinal)?))
 }
 
 impl Drop for CallerContext {

@@ -17,7 +17,7 @@ use cudarc::driver::{DriverError, result, sys};
 
 pub use cudarc;
 pub use cudarc::driver::{CudaContext, CudaStream};
-pub use current::CallerContext;
+pub use current::{CallerContext, on_gpu};
 pub use event::TimingEvent;
 pub use memory::{DeviceBuffer, PinnedBuffer};
 pub use stream::ForeignStream;
@@ -106,7 +106,7 @@ impl Driver {
     }
 
     /// The primary context of a GPU, which is the one that TensorRT and other libraries use.
-    /// It becomes the thread's current one; see [`CallerContext`].
+    /// It becomes the thread's current one; see [`on_gpu`].
     pub fn open(self, ordinal: usize) -> Result<Arc<CudaContext>> {
         if ordinal >= result::device::get_count()? as usize {
             return Err(Error::NoGpu(ordinal));

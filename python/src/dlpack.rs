@@ -10,7 +10,7 @@ use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
 use trtforge::DType::{self, *};
-use trtforge::cuda::{CallerContext, CudaContext, Driver, ForeignStream};
+use trtforge::cuda::{self, ForeignStream};
 use trtforge::tensorrt::{self, Operand};
 
 use crate::errors::{bad_input, to_python};
@@ -106,17 +106,10 @@ unsafe extern "C" fn delete_unless_consumed(capsule: *mut ffi::PyObject) {
     }
 }
 
-fn with_gpu<T>(number: usize, work: impl FnOnce(&Arc<CudaContext>) -> PyResult<T>) -> PyResult<T> {
-    let failed = |error: trtforge::cuda::Error| to_python(error.into());
-    let driver = Driver::load().map_err(failed)?;
-    let _caller = CallerContext::save(driver);
-    work(&driver.open(number).map_err(failed)?)
-}
-
 /// Calls a function while this GPU is the thread's current device, as DLPack's producers expect.
 #[pyfunction]
 pub fn on_gpu(py: Python, number: usize, work: Py<PyAny>) -> PyResult<Py<PyAny>> {
-    with_gpu(number, |_| work.call0(py))
+    cuda::on_gpu(number, |_| work.call0(py)).map_err(|error| to_python(error.into()))?
 }
 
 #[pyclass(frozen)]
@@ -129,11 +122,10 @@ impl DeviceTensor {
         // SAFETY: the caller names a live stream of this GPU.
         let (dtype, stream) =
             (dtype.parse().map_err(bad_input)?, unsafe { ForeignStream::new(stream) });
-        let new = |gpu: &_| {
-            tensorrt::DeviceTensor::new(gpu, dtype, &shape, stream)
-                .map_err(|error| to_python(error.into()))
+        let new = || {
+            Ok(cuda::on_gpu(gpu, |gpu| tensorrt::DeviceTensor::new(gpu, dtype, &shape, stream))??)
         };
-        with_gpu(gpu, new).map(|tensor| Self(Arc::new(tensor)))
+        new().map(|tensor| Self(Arc::new(tensor))).map_err(to_python)
     }
 
     fn address(&self) -> u64 {

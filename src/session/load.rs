@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use trtforge_cuda::{CallerContext, CudaContext, Driver};
+use trtforge_cuda::on_gpu;
 use trtforge_formats::check_unchanged;
 use trtforge_graph::Model;
 use trtforge_tensorrt::{Engine, EnginePort};
@@ -12,16 +12,6 @@ use super::{Executor, Segments, Session, SessionSettings};
 use crate::partition::one_segment_model;
 use crate::shapes::Unbounded;
 use crate::{Artifact, Dimension, Error, Input, Profile, Profiles, Range, Result, requirements};
-
-/// The thread's current device is the same afterwards.
-pub(super) fn on_gpu<T>(
-    number: usize,
-    work: impl FnOnce(Arc<CudaContext>) -> Result<T>,
-) -> Result<T> {
-    let driver = Driver::load()?;
-    let _caller = CallerContext::save(driver);
-    work(driver.open(number)?)
-}
 
 /// Adds to TensorRT's error what the GPU or its driver lacks.
 fn with_cause(error: Error, number: usize) -> Error {
@@ -38,8 +28,8 @@ impl Artifact {
         let engines = on_gpu(number, |gpu| {
             let load =
                 |plan: &bytes::Bytes| Ok(Engine::load(plan, gpu.clone(), self.observer.logger())?);
-            self.plans.iter().map(load).collect()
-        });
+            self.plans.iter().map(load).collect::<Result<Vec<_>>>()
+        })?;
         check_unchanged(self.mapped_files())?;
         engines.map_err(|error| with_cause(error, number))
     }

@@ -52,7 +52,7 @@ impl Device {
         match self {
             Self::Cpu => Ok(()),
             #[cfg(gpu)]
-            Self::Gpu(number) => load::on_gpu(number, |_| Ok(())),
+            Self::Gpu(number) => Ok(trtforge_cuda::on_gpu(number, |_| ())?),
             #[cfg(not(gpu))]
             Self::Gpu(_) => Err(Error::no_gpu()),
         }
