@@ -196,7 +196,7 @@ impl Engines {
         self.with_runner(0, |runner| Ok(unsafe { runner.run_into(&ordered, stream, allocate) }?))
     }
 
-    pub fn gpu(&self) -> &Arc<CudaContext> {
+    fn gpu(&self) -> &Arc<CudaContext> {
         self.each[0].cell.borrow_owner().gpu()
     }
 

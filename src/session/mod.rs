@@ -32,7 +32,7 @@ use {
     crate::Input,
     crate::error::bad_inputs,
     trtforge_cuda::ForeignStream,
-    trtforge_tensorrt::{Allocate, DeviceTensor, Operand},
+    trtforge_tensorrt::{Allocate, Operand},
 };
 
 /// Where the segments run. The other nodes run on ONNX Runtime, on the CPU.
@@ -96,13 +96,6 @@ enum Segments {
     Evaluated(Arc<Partition>),
     #[cfg(gpu)]
     Loaded(engines::Engines),
-}
-
-#[cfg(gpu)]
-fn is_partly_on_cpu() -> Error {
-    Error::Inputs(
-        "this model runs wholly or partly on the CPU, so its inputs must be there too".into(),
-    )
 }
 
 impl Compiled {
@@ -240,24 +233,6 @@ impl Session {
         Ok(outputs?.into_iter().zip(&self.outputs).map(cast).collect())
     }
 
-    /// [`Session::run_into`] for a caller that has no allocator.
-    ///
-    /// # Safety
-    /// As for that.
-    #[cfg(gpu)]
-    #[expect(unsafe_code)]
-    pub unsafe fn run_on_device(
-        &mut self,
-        inputs: Vec<Operand>,
-        stream: ForeignStream,
-    ) -> Result<Vec<DeviceTensor>> {
-        let gpu = self.only_engine().ok_or_else(is_partly_on_cpu)?.gpu().clone();
-        // SAFETY: the caller vouches for the inputs, and the outputs wait before they are freed.
-        DeviceTensor::collect(&gpu, stream, |allocate| unsafe {
-            self.run_into(inputs, stream, allocate)
-        })
-    }
-
     /// [`Session::run`] for tensors that stay on the GPU, in the order of the caller's stream and in
     /// the caller's memory. The model must be one engine. Tensors on the GPU have the engine's types.
     ///
@@ -273,7 +248,9 @@ impl Session {
     ) -> Result<()> {
         let (is_one_engine, span) = (self.is_one_engine(), &self.profiles.span);
         let (Segments::Loaded(engines), true) = (&mut self.segments, is_one_engine) else {
-            return Err(is_partly_on_cpu());
+            bad_inputs!(
+                "this model runs wholly or partly on the CPU, so its inputs must be there too"
+            );
         };
         if inputs.len() != span.inputs.len() {
             bad_inputs!("the model has {} inputs, not {}", span.inputs.len(), inputs.len());

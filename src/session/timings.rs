@@ -176,7 +176,7 @@ impl Session {
         if let Segments::Loaded(engines) = &mut self.segments { Some(engines) } else { None }
     }
 
-    pub(super) fn only_engine(&mut self) -> Option<&mut Engines> {
+    fn only_engine(&mut self) -> Option<&mut Engines> {
         if self.is_one_engine() { self.engines() } else { None }
     }
 

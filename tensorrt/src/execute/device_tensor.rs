@@ -1,12 +1,10 @@
 //! Tensors on the GPU, as they go into and come out of a run.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use trtforge_cuda::{CallerContext, CudaContext, DeviceBuffer, ForeignStream};
 use trtforge_tensor::{DType, Tensor};
 
-use super::Allocate;
 use crate::{Error, Result};
 
 /// An input of [`Runner::run_into`](super::Runner::run_into).
@@ -60,19 +58,6 @@ impl DeviceTensor {
         let size =
             Tensor::size_in_bytes(dtype, shape).map_err(|error| Error::Run(error.to_string()))?;
         Ok(Self { dtype, shape: shape.into(), stream, memory: DeviceBuffer::new(gpu, size)? })
-    }
-
-    /// Gives a run an allocator of such tensors, and returns them in the order of its outputs.
-    pub fn collect<E>(
-        gpu: &Arc<CudaContext>,
-        stream: ForeignStream,
-        run: impl FnOnce(Allocate) -> std::result::Result<(), E>,
-    ) -> std::result::Result<Vec<Self>, E> {
-        let mut outputs = BTreeMap::new();
-        run(&mut |index, dtype, shape| {
-            Ok(outputs.entry(index).or_insert(Self::new(gpu, dtype, shape, stream)?).address())
-        })?;
-        Ok(outputs.into_values().collect())
     }
 
     pub fn address(&self) -> u64 {

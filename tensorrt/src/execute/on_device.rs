@@ -9,7 +9,7 @@ use trtforge_cuda::{CallerContext, DeviceBuffer, ForeignStream, PinnedBuffer};
 use trtforge_tensor::{DType, Tensor};
 
 use super::runner::check_type;
-use super::{DeviceTensor, Operand, Runner};
+use super::{Operand, Runner};
 use crate::{Error, Result};
 
 /// TensorRT needs this of every address.
@@ -75,22 +75,6 @@ impl Runner<'_> {
         let queued = unsafe { self.queue_call(&call, stream, allocate) };
         stream.wait_for(own, gpu)?;
         queued
-    }
-
-    /// [`Runner::run_into`] for a caller that has no allocator.
-    ///
-    /// # Safety
-    /// As for that.
-    pub unsafe fn run_on_device(
-        &mut self,
-        inputs: &[Operand],
-        stream: ForeignStream,
-    ) -> Result<Vec<DeviceTensor>> {
-        let gpu = &self.context.engine().gpu;
-        // SAFETY: the caller vouches for the inputs, and the outputs wait before they are freed.
-        DeviceTensor::collect(gpu, stream, |allocate| unsafe {
-            self.run_into(inputs, stream, allocate)
-        })
     }
 
     /// Checks the inputs, and gives the context their shapes.

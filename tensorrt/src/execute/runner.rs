@@ -40,8 +40,8 @@ pub struct StepTimes {
 
 /// A context with pinned and device buffers of its own, which grow only when a shape needs it.
 ///
-/// Every method but those for tensors on the GPU waits for it before it returns, which is what makes
-/// the buffers safe to use. After one of those, the next to touch them waits.
+/// Every method but [`Runner::run_into`] waits for the GPU before it returns, which is what makes
+/// the buffers safe to use. After that one, the next to touch them waits.
 pub struct Runner<'e> {
     /// First, so that it is dropped, and waits for its stream, before the buffers are freed.
     pub(super) context: Context<'e>,
