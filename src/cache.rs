@@ -10,7 +10,7 @@ use bytes::Bytes;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use trtforge_layers::Network;
-use trtforge_tensor::with_threads;
+use trtforge_tensor::{Tensor, with_threads};
 
 use crate::{CacheSettings, OutputFile};
 
@@ -29,11 +29,8 @@ impl CacheKey {
             &postcard::to_stdvec(&(env!("CARGO_PKG_VERSION"), rest)).expect("it is plain data"),
         );
         for network in networks {
-            // The outline has the size of each weight, so the weights need no separators.
             hasher.update(&postcard::to_stdvec(&network.outline()).expect("it is plain data"));
-            network
-                .weights()
-                .for_each(|tensor| with_threads(|| _ = hasher.update_rayon(tensor.bytes())));
+            network.weights().for_each(|tensor| hash_weight(&mut hasher, tensor));
         }
         Self(hasher.finalize())
     }
@@ -42,6 +39,18 @@ impl CacheKey {
         with_threads(|| {
             blake3::Hasher::new_keyed(self.0.as_bytes()).update_rayon(contents).finalize()
         })
+    }
+}
+
+/// A recipe counts by its steps and the bytes that they start from, so no weight is made for a key.
+fn hash_weight(hasher: &mut blake3::Hasher, tensor: &Tensor) {
+    let step = tensor.deferred().map(|recipe| (&recipe.label, recipe.inputs.len()));
+    hasher.update(
+        &postcard::to_stdvec(&(tensor.dtype(), tensor.shape(), step)).expect("it is plain data"),
+    );
+    match tensor.deferred() {
+        Some(recipe) => recipe.inputs.iter().for_each(|input| hash_weight(hasher, input)),
+        None => with_threads(|| _ = hasher.update_rayon(tensor.bytes())),
     }
 }
 

@@ -62,8 +62,7 @@ fn rows_of(tensor: &Tensor, rows: Range<usize>) -> Tensor {
         let codes = tensor.codes().skip(rows.start * bits / tensor.dtype().bits());
         return Tensor::from_codes(tensor.dtype(), &shape, codes.take(shape.iter().product()));
     }
-    let bytes = tensor.bytes().slice(rows.start * bits / 8..rows.end * bits / 8);
-    Tensor::from_bytes(tensor.dtype(), shape, bytes).expect("these are whole rows")
+    tensor.rows(rows.clone())
 }
 
 impl SampleFiles {

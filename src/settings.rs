@@ -226,7 +226,7 @@ pub struct BuilderSettings {
     pub tf32: bool,
     /// Keeps the names of the nodes behind each fused layer in the engine, for profiling.
     pub keep_node_names: bool,
-    /// Lists the kernels in the build's report. Without `keep_node_names`, that takes a second build.
+    /// Lists the kernels in the build's report. That makes a detailed engine, as `keep_node_names` does.
     pub list_kernels: bool,
     /// Keeps not even the layers' own names, unless `keep_node_names` is set.
     pub hide_layer_names: bool,

@@ -3,6 +3,7 @@
 //! Nothing here knows an ONNX operator. Floats are computed in float32 (sums in float64) and
 //! rounded to the layer's type; integers wrap.
 
+mod fold;
 mod indices;
 mod kernels;
 mod machine;
@@ -10,6 +11,7 @@ mod machine;
 use trtforge_layers::{LayerKind, Operand, RuleError, TensorType, infer};
 use trtforge_tensor::{DType, Dim, Tensor, with_threads};
 
+pub use fold::{fold, fold_cast};
 pub use machine::{Failure, resume, run, run_observed, run_until};
 
 #[derive(Debug, thiserror::Error)]
@@ -30,6 +32,8 @@ type Result<T> = std::result::Result<T, EvalError>;
 /// Computes one layer. Loops and conditionals need a whole network; see [`run`].
 pub fn evaluate(kind: &LayerKind, inputs: &[Option<&Tensor>]) -> Result<Vec<Tensor>> {
     let shapes = output_shapes(kind, inputs)?;
+    // A session runs many times, so it keeps the weights that recipes make.
+    kind.weights().into_iter().for_each(|weights| _ = weights.bytes());
     with_threads(|| kernels::compute(kind, &kernels::Inputs(inputs), &shapes))
 }
 
@@ -49,8 +53,12 @@ pub fn evaluate_float64(kind: &LayerKind, inputs: &[&Tensor]) -> Result<Option<T
     Ok(shape.and_then(|shape| kernels::float64::compute(kind, inputs, &shape)))
 }
 
-/// Infers the output shapes by applying TensorRT's rules to concrete inputs.
 fn output_shapes(kind: &LayerKind, inputs: &[Option<&Tensor>]) -> Result<Vec<Vec<usize>>> {
+    Ok(output_types(kind, inputs)?.into_iter().map(|(_, shape)| shape).collect())
+}
+
+/// Infers the output types by applying TensorRT's rules to concrete inputs.
+fn output_types(kind: &LayerKind, inputs: &[Option<&Tensor>]) -> Result<Vec<(DType, Vec<usize>)>> {
     let operand = |index: usize, tensor: &Tensor| Operand {
         ty: TensorType::of(tensor),
         elements: (kind.is_shape_input(index) && tensor.dtype().is_integer())
@@ -66,7 +74,7 @@ fn output_shapes(kind: &LayerKind, inputs: &[Option<&Tensor>]) -> Result<Vec<Vec
                 size < 1 << 30 || Vec::<u8>::new().try_reserve_exact(size).is_ok()
             })
         });
-        shape.ok_or(EvalError::TooLarge(ty))
+        shape.map(|shape| (ty.dtype, shape)).ok_or(EvalError::TooLarge(ty))
     };
     infer(kind, &operands)?.into_iter().map(fitting_shape).collect()
 }

@@ -160,12 +160,12 @@ impl Graph {
     /// The size of the graph's constants and tensor attributes, those of subgraphs included.
     pub fn weight_bytes(&self) -> usize {
         let of_attribute = |(_, attribute): &(String, Attribute)| match attribute {
-            Attribute::Tensor(tensor) => tensor.bytes().len(),
+            Attribute::Tensor(tensor) => tensor.size(),
             Attribute::Graph(graph) => graph.weight_bytes(),
             _ => 0,
         };
         let attributes = self.nodes.iter().flat_map(|node| &node.attributes).map(of_attribute);
-        self.constants.iter().map(|(_, tensor)| tensor.bytes().len()).chain(attributes).sum()
+        self.constants.iter().map(|(_, tensor)| tensor.size()).chain(attributes).sum()
     }
 
     /// Copies those weights, so that they no longer change with the files that they were mapped from.

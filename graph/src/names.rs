@@ -31,9 +31,14 @@ impl Names {
 }
 
 impl Model {
-    /// Appends `~2`, `~3` and so on to repeated names. Inputs and outputs keep theirs.
-    pub fn make_names_unique(&mut self) {
+    /// Appends `~2`, `~3` and so on to repeated names of nodes.
+    pub fn make_node_names_unique(&mut self) {
         Names::default().claim_nodes(&mut self.graph);
+    }
+
+    /// The same for values too. Inputs and outputs keep their names.
+    pub fn make_names_unique(&mut self) {
+        self.make_node_names_unique();
         let (mut names, mut is_done) = (Names::default(), vec![false; self.values.len()]);
         let ports = self.graph.inputs.iter().chain(&self.graph.outputs).map(|id| id.index());
         for index in ports.chain(0..self.values.len()) {

@@ -348,6 +348,7 @@ pub enum Reshape {
 
 /// A transpose, a reshape and a transpose. `None` leaves the order of the axes as it is.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Shuffle {
     pub first: Option<Vec<usize>>,
     pub reshape: Reshape,

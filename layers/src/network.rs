@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use trtforge_tensor::{DType, Dim, Tensor};
 
-use crate::{LayerKind, Operand, Region, infer};
+use crate::{LayerKind, Region};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct TensorId(u32);
@@ -91,24 +91,6 @@ impl Network {
     pub fn add_tensor(&mut self, ty: TensorType) -> TensorId {
         self.tensors.push(ty);
         TensorId(u32::try_from(self.tensors.len() - 1).expect("memory runs out before ids do"))
-    }
-
-    /// Appends a layer with one output. The caller must have made the inputs satisfy the layer's
-    /// rules. `elements` holds the values of the first input, if that is a shape tensor.
-    pub fn add_layer(
-        &mut self,
-        kind: LayerKind,
-        inputs: &[TensorId],
-        mut elements: Option<Vec<Dim>>,
-        source: &Arc<str>,
-    ) -> TensorId {
-        let operand =
-            |&id: &TensorId| Some(Operand { ty: self[id].clone(), elements: elements.take() });
-        let types = infer(&kind, &inputs.iter().map(operand).collect::<Vec<_>>());
-        let output = self.add_tensor(types.expect("the operands were made to fit").remove(0));
-        let inputs = inputs.iter().copied().map(Some).collect();
-        self.layers.push(Layer { kind, inputs, outputs: vec![output], source: source.clone() });
-        output
     }
 
     /// For each tensor, the index of the layer that computes it.

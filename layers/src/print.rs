@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use trtforge_tensor::ShapeText;
+use trtforge_tensor::{ShapeText, Tensor};
 
 use crate::{Network, TensorId, TensorType};
 
@@ -32,13 +32,15 @@ impl fmt::Display for Network {
             let inputs: String =
                 layer.inputs.iter().map(|id| format!(" {}", id.map_or("_".into(), name))).collect();
             let equals = if outputs.is_empty() { "" } else { " = " };
-            writeln!(
-                f,
-                "{}{equals}{:?}{inputs}  # {:?}",
-                outputs.join(", "),
-                layer.kind,
-                layer.source
-            )?;
+            write!(f, "{}{equals}{:?}{inputs}", outputs.join(", "), layer.kind)?;
+            if !layer.source.is_empty() {
+                write!(f, "  # {:?}", layer.source)?;
+                let weights = layer.kind.weights().into_iter().filter(|weights| weights.len() > 1);
+                weights
+                    .flat_map(Tensor::recipe)
+                    .try_for_each(|recipe| write!(f, ", from {recipe}"))?;
+            }
+            writeln!(f)?;
         }
         self.outputs
             .iter()

@@ -8,14 +8,11 @@ use trtforge_layers::{
 };
 use trtforge_tensor::{DType, Dim, Tensor};
 
-use crate::data_shapes::{Buffers, Lengths};
+use crate::data_shapes::{Buffers, Lengths, Selections};
 use crate::emit::Emitter;
 use crate::limits::{Allowance, check_size};
-use crate::ops::View;
-use crate::patterns::Selections;
 use crate::regions::OpenRegion;
 use crate::value::Content;
-use crate::workarounds::{self, Fusion};
 use crate::{Result, Value, decline, float64, invalid, symbolic};
 
 /// How operators become layers.
@@ -25,7 +22,7 @@ pub struct Lowering {
     pub release: Release,
     /// Computes float64 tensors in float32.
     pub narrow_float64: bool,
-    /// Recognises no patterns and takes every workaround, for a network that the builder failed on.
+    /// Joins no nodes and takes every workaround, for a network that TensorRT's builder failed on.
     pub is_plain: bool,
 }
 
@@ -34,43 +31,33 @@ pub struct Lowering {
 pub struct Builder {
     pub(crate) lowering: Lowering,
     pub(crate) emitter: RefCell<Emitter>,
-    pub(crate) views: RefCell<FxHashMap<TensorId, View>>,
     /// For a channels-last tensor, the channels-first one that it is the transpose of.
     pub(crate) layouts: RefCell<FxHashMap<TensorId, Value>>,
-    pub(crate) keeps_pieces: bool,
-    pub(crate) fusions: RefCell<Vec<Fusion>>,
+    keeps_nodes_apart: bool,
     pub(crate) selections: RefCell<Selections>,
     pub(crate) allowance: Allowance,
     pub(crate) regions: Cell<u32>,
     /// From the outermost to the innermost.
     pub(crate) open_regions: RefCell<Vec<OpenRegion>>,
     pub(crate) lengths: RefCell<Lengths>,
-    pub(crate) is_beside_regions: bool,
     /// Whether any float64 tensor has lost digits, so that it may only be cast to float32.
     pub(crate) has_rounded_float64: Cell<bool>,
 }
 
 impl Builder {
     pub fn new(lowering: Lowering) -> Self {
-        let is_plain = lowering.is_plain;
-        Self { lowering, keeps_pieces: is_plain, is_beside_regions: is_plain, ..Self::default() }
+        Self { lowering, keeps_nodes_apart: lowering.is_plain, ..Self::default() }
     }
 
-    /// A builder that recognises no patterns, so that each node's cost is in its own layers.
-    pub fn without_patterns(lowering: Lowering) -> Self {
-        Self { keeps_pieces: true, ..Self::new(lowering) }
-    }
-
-    /// A builder for a model that has a loop or conditional; see [`crate::fails_beside_regions`].
-    pub fn beside_regions(lowering: Lowering) -> Self {
-        Self { is_beside_regions: true, ..Self::new(lowering) }
+    /// Joins no nodes, so that each node's cost is in its own layers.
+    pub fn node_by_node(lowering: Lowering) -> Self {
+        Self { keeps_nodes_apart: true, ..Self::new(lowering) }
     }
 
     /// A builder whose network is never built, and only tells each value's type. So it pads
     /// nothing, and takes float64.
     pub fn sketch() -> Self {
-        let builder =
-            Self::without_patterns(Lowering { narrow_float64: true, ..Lowering::default() });
+        let builder = Self::node_by_node(Lowering { narrow_float64: true, ..Lowering::default() });
         builder.emitter.borrow_mut().is_sketch = true;
         builder
     }
@@ -80,8 +67,8 @@ impl Builder {
     }
 
     /// Whether several nodes may be converted as one.
-    pub fn recognises_patterns(&self) -> bool {
-        !self.keeps_pieces
+    pub fn joins_nodes(&self) -> bool {
+        !self.keeps_nodes_apart
     }
 
     /// Names the node that the next layers belong to, and gives back the name before.
@@ -97,7 +84,7 @@ impl Builder {
         let ty = TensorType { dtype: self.port_type(dtype)?, shape };
         check_size(&ty)?;
         let mut emitter = self.emitter.borrow_mut();
-        let tensor = emitter.add_tensor(ty, false);
+        let tensor = emitter.add_tensor(ty);
         emitter.network.inputs.push(Port { name: name.to_owned(), tensor });
         emitter.port_names.insert(name.to_owned());
         emitter.port_tensors.insert(tensor);
@@ -123,7 +110,7 @@ impl Builder {
         self.has_rounded_float64.update(|has| has || dtype == DType::Float64);
         let buffers = Buffers::of(self, []);
         let ty = TensorType { dtype: self.port_type(dtype)?, shape: buffers.sizes(&shape) };
-        let tensor = self.emitter.borrow_mut().add_tensor(ty, false);
+        let tensor = self.emitter.borrow_mut().add_tensor(ty);
         let buffer = self.emitter.borrow().value(tensor).relabelled(dtype);
         buffers.tensor(buffer, &shape)
     }
@@ -161,17 +148,14 @@ impl Builder {
 
     /// The network, without the layers that no output needs.
     pub fn finish(self) -> Network {
-        let (fusions, mut network) = (self.fusions.take(), self.into_layers());
-        workarounds::unfuse_where_scores_are_read(&mut network, &fusions);
+        let mut network = self.into_layers();
         network.remove_dead_layers();
         network
     }
 
     /// Applies a TensorRT layer that has one output. The other methods are all built on this.
     pub fn layer(&self, kind: LayerKind, inputs: &[&Value]) -> Result<Value> {
-        if let Some(result) =
-            self.before_transpose(&kind, inputs).or_else(|| self.recognise(&kind, inputs))
-        {
+        if let Some(result) = self.before_transpose(&kind, inputs) {
             return result;
         }
         let inputs: Vec<_> = inputs.iter().copied().map(Some).collect();
@@ -236,7 +220,7 @@ impl Builder {
     }
 
     /// The value as the result of a layer, even if it is known.
-    pub(crate) fn computed(&self, value: &Value) -> Result<Value> {
+    pub fn computed(&self, value: &Value) -> Result<Value> {
         let mut emitter = self.emitter.borrow_mut();
         emitter.tensor(value).map(|id| emitter.value(id))
     }
@@ -280,13 +264,7 @@ impl Builder {
         let Content::Computed(id) = value.content else { return None };
         let emitter = self.emitter.borrow();
         let layer = &emitter.network.layers[emitter.producer(id)?];
-        let input = |&id: &TensorId| match emitter
-            .producer(id)
-            .map(|index| &emitter.network.layers[index].kind)
-        {
-            Some(LayerKind::Constant(tensor)) => tensor.clone().into(),
-            _ => emitter.value(id),
-        };
+        let input = |&id: &TensorId| self.value(id);
         Some((layer.kind.clone(), layer.inputs.iter().flatten().map(input).collect()))
     }
 }
@@ -322,14 +300,13 @@ fn fold(
     if keeps_quantization || !builder.may_fold(kind, &constants, size) {
         return Ok(None);
     }
-    Ok(Some(trtforge_eval::evaluate(kind, &constants)?.into_iter().map(Value::from).collect()))
+    Ok(Some(trtforge_eval::fold(kind, &constants)?.into_iter().map(Value::from).collect()))
 }
 
 /// Such a matrix is as a rule a tied embedding, which the matmul that reads it can transpose.
 fn is_large_transpose(kind: &LayerKind, inputs: &[Option<&Value>]) -> bool {
     const LARGE_BYTES: usize = 4 << 20;
-    let is_large =
-        |x: &Tensor| x.rank() == 2 && x.dtype().is_float() && x.bytes().len() >= LARGE_BYTES;
+    let is_large = |x: &Tensor| x.rank() == 2 && x.dtype().is_float() && x.size() >= LARGE_BYTES;
     matches!(kind, LayerKind::Shuffle(shuffle) if shuffle.first.is_some() && shuffle.reshape == trtforge_layers::Reshape::Keep)
         && inputs[0].and_then(Value::constant).is_some_and(is_large)
 }

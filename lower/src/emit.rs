@@ -15,7 +15,7 @@ use trtforge_tensor::{Atom, Bounds, DType, Dim, Symbol, Tensor};
 
 use crate::regions::OpenRegion;
 use crate::value::{Content, MAX_SHAPE_ELEMENTS};
-use crate::{Error, Result, Value};
+use crate::{Error, Result, Value, decline};
 
 /// A dimension more complex than this is replaced by a new symbol, so that expressions stay small.
 pub(crate) const MAX_COMPLEXITY: usize = 48;
@@ -25,6 +25,12 @@ pub(crate) const MAX_COMPLEXITY: usize = 48;
 enum Origin {
     Length(TensorId, usize),
     Element(TensorId, usize),
+}
+
+/// A boundary layer is never shared, since it also marks the branch or loop that its readers belong
+/// to. Nor are random numbers.
+fn is_shareable(kind: &LayerKind) -> bool {
+    kind.region().is_none() && !matches!(kind, LayerKind::Random(_))
 }
 
 #[derive(Default)]
@@ -51,17 +57,61 @@ pub(crate) struct Emitter {
     origins: FxHashMap<Symbol, Origin>,
     elements: FxHashMap<TensorId, Vec<Dim>>,
     computed_dims: FxHashMap<Dim, TensorId>,
+    /// In a reopened network, the inputs of the layer that is being replaced.
+    nearby: Vec<TensorId>,
 }
 
 impl Emitter {
-    pub fn add_tensor(&mut self, mut ty: TensorType, from_shapes: bool) -> TensorId {
+    /// Goes on with a finished network, whose tensors keep their ids.
+    pub fn holding(mut network: Network) -> Self {
+        let (layers, count) = (std::mem::take(&mut network.layers), network.tensors.len());
+        let (from_shapes, last_boundary) = (vec![false; count], vec![None; count]);
+        let mut emitter = Self { network, from_shapes, last_boundary, ..Self::default() };
+        for layer in layers {
+            if is_shareable(&layer.kind) {
+                let key = (layer.kind.clone(), layer.inputs.clone());
+                emitter.shared.entry(key).or_insert(emitter.network.layers.len());
+            }
+            emitter.push(layer);
+        }
+        emitter
+    }
+
+    pub fn replacing(&mut self, index: usize) {
+        let layer = &self.network.layers[index];
+        self.source = layer.source.clone();
+        self.nearby = layer.inputs.iter().flatten().copied().collect();
+        self.computed_dims.clear();
+        self.origins.clear();
+    }
+
+    /// The earliest tensor with this dimension that one of `nearby` is computed from, in its region.
+    fn holder(&self, dim: &Dim) -> Option<(TensorId, usize)> {
+        let before = |&id: &TensorId| {
+            let layer = Some(&self.network.layers[self.producer(id)?]);
+            let inputs = layer.filter(|layer| layer.kind.region().is_none())?.inputs.iter();
+            inputs.flatten().copied().find(|&input| self.constant(input).is_none())
+        };
+        let axis = |id| Some((id, self.network[id].shape.iter().position(|other| other == dim)?));
+        let earliest = |&id| std::iter::successors(Some(id), before).filter_map(axis).last();
+        self.nearby.iter().find_map(earliest)
+    }
+
+    pub fn constant(&self, id: TensorId) -> Option<&Tensor> {
+        match &self.network.layers[self.producer(id)?].kind {
+            LayerKind::Constant(tensor) => Some(tensor),
+            _ => None,
+        }
+    }
+
+    pub fn add_tensor(&mut self, mut ty: TensorType) -> TensorId {
         for dim in &mut ty.shape {
             if dim.complexity() > MAX_COMPLEXITY {
                 *dim = Dim::symbol(None, dim.bounds());
             }
         }
         let id = self.network.add_tensor(ty);
-        self.from_shapes.push(from_shapes);
+        self.from_shapes.push(false);
         self.last_boundary.push(None);
         for (axis, dim) in self.network[id].shape.iter().enumerate() {
             if let Some(symbol) =
@@ -124,35 +174,32 @@ impl Emitter {
         inputs: Vec<Option<TensorId>>,
         types: Vec<TensorType>,
     ) -> Vec<TensorId> {
-        let from_shapes = kind == LayerKind::Shape
-            || (kind.region().is_none()
-                && !matches!(kind, LayerKind::Random(_))
-                && inputs.iter().flatten().all(|id| self.from_shapes[id.index()]));
-        let outputs: Vec<_> =
-            types.into_iter().map(|ty| self.add_tensor(ty, from_shapes)).collect();
-        let inherited =
-            inputs.iter().flatten().filter_map(|id| self.last_boundary[id.index()]).max();
-        let boundary = kind.region().map(|_| self.network.layers.len()).or(inherited);
-        outputs.iter().for_each(|id| self.last_boundary[id.index()] = boundary);
-        self.producers.extend(outputs.iter().map(|&id| (id, self.network.layers.len())));
-        self.network.layers.push(Layer {
-            kind,
-            inputs,
-            outputs: outputs.clone(),
-            source: self.source.clone(),
-        });
+        let outputs: Vec<_> = types.into_iter().map(|ty| self.add_tensor(ty)).collect();
+        self.push(Layer { kind, inputs, outputs: outputs.clone(), source: self.source.clone() });
         outputs
     }
 
-    /// Appends a layer, or finds an equal one. A boundary layer is never shared, since it also
-    /// marks the branch or loop that its readers belong to. Nor are random numbers.
+    fn push(&mut self, layer: Layer) {
+        let (index, inputs) = (self.network.layers.len(), || layer.inputs.iter().flatten());
+        let from_shapes = layer.kind == LayerKind::Shape
+            || (is_shareable(&layer.kind) && inputs().all(|id| self.from_shapes[id.index()]));
+        let inherited = inputs().filter_map(|id| self.last_boundary[id.index()]).max();
+        for &id in &layer.outputs {
+            self.from_shapes[id.index()] = from_shapes;
+            self.last_boundary[id.index()] = layer.kind.region().map(|_| index).or(inherited);
+            self.producers.insert(id, index);
+        }
+        self.network.layers.push(layer);
+    }
+
+    /// Appends a layer, or finds an equal one.
     pub fn share(
         &mut self,
         kind: LayerKind,
         inputs: Vec<Option<TensorId>>,
         types: Vec<TensorType>,
     ) -> Vec<TensorId> {
-        if kind.region().is_none() && !matches!(kind, LayerKind::Random(_)) {
+        if is_shareable(&kind) {
             let next = self.network.layers.len();
             let index = *self.shared.entry((kind.clone(), inputs.clone())).or_insert(next);
             if index != next {
@@ -259,12 +306,10 @@ impl Emitter {
 
     /// The same, or the elements of a constant.
     pub fn shape_elements(&self, id: TensorId) -> Option<Vec<Dim>> {
-        match &self.network.layers[self.producer(id)?].kind {
-            LayerKind::Constant(tensor) => {
-                Some(tensor.to_i64().iter().map(|&number| number.into()).collect())
-            }
-            _ => self.known_elements(id),
-        }
+        let numbers =
+            |tensor: &Tensor| tensor.to_i64().iter().map(|&number| number.into()).collect();
+        self.producer(id)?;
+        self.constant(id).map(numbers).or_else(|| self.known_elements(id))
     }
 
     pub fn remember_elements(&mut self, id: TensorId, elements: Vec<Dim>) {
@@ -324,6 +369,10 @@ impl Emitter {
         if let Some(&id) = self.computed_dims.get(dim) {
             return Ok(id);
         }
+        if let Some((id, axis)) = self.holder(dim) {
+            let shape = self.emit(LayerKind::Shape, &[id])?;
+            return self.element(shape, axis);
+        }
         let mut summands = Vec::new();
         for term in dim.terms() {
             let mut factors =
@@ -370,10 +419,17 @@ impl Emitter {
                 let flat = self.reshape(id, vec![count.bounds().max])?;
                 (self.cast(flat, DType::Int64)?, index)
             }
+            None if !self.nearby.is_empty() => {
+                decline!("no tensor before it has one of its dimensions")
+            }
             None => {
                 return Err(Error::Internal(format!("no tensor holds the value of {symbol:?}")));
             }
         };
+        self.element(vector, index)
+    }
+
+    fn element(&mut self, vector: TensorId, index: usize) -> Result<TensorId> {
         let index = self.numbers(vec![index as i64])?;
         self.emit(
             LayerKind::Gather { mode: GatherMode::Default, axis: 0, batch_dims: 0 },

@@ -1,4 +1,4 @@
-//! The builder that converters call.
+//! [`Builder`], the one emitter of layers, which converters and rewrite rules call.
 //!
 //! It takes [`Value`]s of the model's own types and ranks, and does what TensorRT leaves to its
 //! callers: it broadcasts, folds constants, resolves arithmetic on shapes, shares equal layers and
@@ -13,8 +13,8 @@ mod float64;
 mod high_rank;
 mod limits;
 mod ops;
-mod patterns;
 mod regions;
+mod reopen;
 mod symbolic;
 mod value;
 mod workarounds;
@@ -24,7 +24,6 @@ pub use ops::{Arg, Span};
 pub use regions::{Branch, Growth, Loop};
 pub use trtforge_layers as layers;
 pub use value::Value;
-pub use workarounds::fails_beside_regions;
 
 use trtforge_eval::EvalError;
 use trtforge_layers::RuleError;

@@ -72,7 +72,7 @@ impl Builder {
     ) -> bool {
         use LayerKind::*;
         let operands = || constants.iter().flatten();
-        let given: usize = operands().map(|tensor| tensor.bytes().len()).sum();
+        let given: usize = operands().map(|tensor| tensor.size()).sum();
         // An upper bound on the number of terms in one output element.
         let terms = match kind {
             Convolution(layer) | Deconvolution(layer) => layer

@@ -220,7 +220,7 @@ impl Value {
     /// The same elements, labelled as `dtype`. Every element must fit `dtype`.
     pub(crate) fn relabelled(&self, dtype: DType) -> Self {
         match &self.content {
-            Content::Constant(tensor) => tensor.cast(dtype).into(),
+            Content::Constant(tensor) => trtforge_eval::fold_cast(tensor, dtype).into(),
             Content::Flat(flat) => Self {
                 dtype,
                 content: Content::Flat(Arc::new(flat.relabelled(dtype))),

@@ -1,34 +1,44 @@
-//! The rewrites between conversion and TensorRT. [`run`] lists them in order.
+//! The stages between conversion and TensorRT. Each is a list of rules; see [`rewrite`].
+//!
+//! ```text
+//! convert ─► recognise ─► precision ─► fuse ─► legalize
+//! ```
 
-mod attention;
-mod edit;
-mod fusion;
-mod ports;
+mod fuse;
+mod legalize;
 pub mod precision;
 pub mod quantization;
-mod workarounds;
+mod recognise;
+mod rewrite;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use trtforge_layers::{Malformed, Network, Release, Target, UnsupportedType};
-
+use trtforge_layers::{Malformed, Network, Target, UnsupportedType};
 use trtforge_tensor::DType;
 
 use precision::{Policy, Report};
-use quantization::{Plan, Sites};
+use quantization::{Plan, Quantizer, Sites};
+pub use rewrite::Declined;
+use rewrite::Graph;
 
 #[derive(Debug, thiserror::Error)]
 pub enum PassError {
-    /// A bug in a converter or in a pass.
-    #[error("the network is malformed after {step}: {problem}")]
-    Malformed { step: &'static str, problem: Malformed },
+    /// A bug in a converter or in a rule.
+    #[error("the network is malformed after the stage `{stage}`: {problem}")]
+    Malformed { stage: &'static str, problem: Malformed },
+    /// A bug in a rule.
+    #[error("the rule `{rule}` fails at node `{node}`: {problem}")]
+    Rule { rule: &'static str, node: Arc<str>, problem: String },
     #[error(transparent)]
     Target(#[from] UnsupportedType),
     #[error("`{name}` is {from}, and cannot be {to} in the engine")]
     PortType { name: String, from: DType, to: DType },
 }
 
-/// What the passes make a network for.
+/// What the stages after [`recognise`] make a network for.
 #[derive(Clone, Default)]
 pub struct Options<'o> {
     pub target: Target,
@@ -37,64 +47,37 @@ pub struct Options<'o> {
     /// It needs `precision` too.
     pub quantization: Option<&'o Plan>,
     pub port_types: BTreeMap<String, DType>,
-    /// Leaves out the rewrites that only make the engine faster.
+    /// Leaves out the rules that only make the engine faster.
     pub is_plain: bool,
 }
 
-/// Makes a converted network into the one that TensorRT gets.
-pub fn run(network: &mut Network, options: &Options) -> Result<Report, PassError> {
-    let (Options { target, precision, quantization, port_types, is_plain }, mut report) =
-        (options, Report::default());
-    verify(network, "conversion")?;
-    if !is_plain {
-        pass(network, "compacting masks", fusion::compact_masks)?;
-        pass(network, "dropping key biases", fusion::drop_key_biases)?;
-    }
-    pass(network, "combining convolution constants", workarounds::combine_convolution_constants)?;
-    pass(network, "copying shared weights", workarounds::copy_shared_weights)?;
-    pass(network, "copying repeated branch results", workarounds::copy_repeated_branch_results)?;
-    pass(network, "separating region outputs", workarounds::separate_region_outputs)?;
-    if let Some(policy) = precision {
-        // Bounds need the float weights, so layers are quantized after they have got their types.
-        let quantized = quantization.map(|plan| (Sites::of(network, &policy.pinned), plan));
-        let mut holdings = Default::default();
-        pass(network, "choosing precisions", |network| {
-            (report, holdings) = policy.apply(network);
-            true
-        })?;
-        if let Some((sites, plan)) = &quantized {
-            pass(network, "quantizing", |network| sites.insert(network, plan, &holdings, options))?;
-        }
-    }
-    pass(network, "writing attention in pieces", |network| {
-        attention::write_in_pieces(network, target.release)
-    })?;
-    // These follow the choice of precisions, which thus judges each of the model's own tensors.
-    if !is_plain {
-        pass(network, "folding scales", fusion::fold_scales)?;
-        pass(network, "merging projections", fusion::merge_projections)?;
-    }
-    if *is_plain || target.release != Release::Enterprise11 {
-        pass(network, "widening deconvolutions", workarounds::widen_bfloat16_deconvolutions)?;
-        pass(network, "separating shared inputs", workarounds::separate_shared_inputs)?;
-    }
-    pass(network, "writing Elu as Selu", workarounds::write_elu_as_selu)?;
-    ports::check(network, port_types)?;
-    pass(network, "casting inputs and outputs", |network| ports::retype(network, port_types))?;
-    target.check_types(network)?;
-    Ok(report)
+/// Makes a converted network into the one that ranges are measured on, in the model's own types.
+pub fn recognise(network: &mut Network, is_plain: bool) -> Result<Vec<Declined>, PassError> {
+    verify(network, "convert")?;
+    Graph::rewrite(network, "recognise", recognise::rules(is_plain))
 }
 
-/// Applies one rewrite, and verifies the network if the rewrite says that it changed it.
-fn pass(
+/// Makes a recognised network into the one that TensorRT gets.
+pub fn finish(
     network: &mut Network,
-    name: &'static str,
-    rewrite: impl FnOnce(&mut Network) -> bool,
-) -> Result<(), PassError> {
-    let _span = tracing::debug_span!("pass", name).entered();
-    if rewrite(network) { verify(network, name) } else { Ok(()) }
+    options: &Options,
+) -> Result<(Report, Vec<Declined>), PassError> {
+    let (mut report, mut declined) = (Report::default(), Vec::new());
+    if let Some(policy) = options.precision {
+        let quantizer = |plan| {
+            Quantizer::new(&Sites::of(network, &policy.pinned), plan, options.target.release)
+        };
+        let rule;
+        (rule, report) = precision::narrow(network, policy, options.quantization.map(quantizer));
+        declined = Graph::rewrite(network, "precision", [rule])?;
+    }
+    declined.extend(Graph::rewrite(network, "fuse", fuse::rules(network, options))?);
+    legalize::ports::retype(network, options)?;
+    declined.extend(Graph::rewrite(network, "legalize", legalize::rules(network, options))?);
+    options.target.check_types(network)?;
+    Ok((report, declined))
 }
 
-fn verify(network: &Network, step: &'static str) -> Result<(), PassError> {
-    network.verify().map_err(|problem| PassError::Malformed { step, problem })
+fn verify(network: &Network, stage: &'static str) -> Result<(), PassError> {
+    network.verify().map_err(|problem| PassError::Malformed { stage, problem })
 }

@@ -149,7 +149,7 @@ impl<'a> Dispatcher<'a> {
 
     pub fn bind_constants(&self, graph: &Graph) {
         for (id, tensor) in &graph.constants {
-            self.bind(*id, Some(tensor.clone().into()), false);
+            self.bind(*id, Some(tensor.named(&self.model[*id].name).into()), false);
         }
     }
 

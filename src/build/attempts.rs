@@ -37,7 +37,7 @@ impl Compiled {
             attempt.check_buildable()?;
             let mut engines = Vec::new();
             for segment in attempt.segments() {
-                match attempt.build_and_list(segment, output.filter(|_| !has_fallback))? {
+                match attempt.build_engine(segment, output.filter(|_| !has_fallback))? {
                     Ok(engine) => engines.push(engine),
                     Err(rejected) => {
                         #[cfg(gpu)]
@@ -68,7 +68,10 @@ impl Compiled {
             ..attempt.build_report(&engines, converting)
         };
         if compiler.settings.builder.list_kernels {
-            attempt.note_unlisted(&engines);
+            if engines.iter().any(|engine| engine.log.steps().is_none()) {
+                let reason = "this TensorRT's log has no list of them that trtforge can read";
+                compiler.observer.notice(&Notice::NoKernels(reason.into()));
+            }
             let pairs = attempt.segments().iter().zip(&engines);
             report.engines = pairs
                 .map(|(segment, engine)| {

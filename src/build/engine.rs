@@ -59,7 +59,9 @@ impl Segment {
             workspace_bytes: settings.builder.workspace_bytes,
             optimization_level: settings.builder.optimization_level,
             targets: settings.target.gpus.clone().unwrap_or_default(),
-            detailed: settings.builder.keep_node_names,
+            // TensorRT logs the kernels only in a detailed build.
+            detailed: settings.builder.keep_node_names
+                || (settings.builder.list_kernels && !settings.builder.hide_layer_names),
             hide_layer_names: settings.builder.hide_layer_names,
             excluded_tactics: settings.builder.excluded_tactics.clone(),
             timing_cache: None,
@@ -68,18 +70,6 @@ impl Segment {
 }
 
 impl Compiled {
-    /// `None` if the cache is off, or this engine cannot be cached.
-    pub(super) fn cache_for(
-        &self,
-        segment: &Segment,
-        options: &BuildOptions,
-    ) -> Result<Option<(Cache<'_>, CacheKey)>> {
-        let (settings, library) = (&*self.compiler.settings, Library::load()?);
-        let key =
-            || CacheKey::of_engine(&segment.network, options, settings.target.current_gpu, library);
-        Ok(Cache::of(&settings.cache).and_then(|cache| Some((cache, key()?))))
-    }
-
     /// With no `output`, the plan is held in memory. A cached plan is not written to `output`.
     pub(super) fn build_engine(
         &self,
@@ -93,7 +83,8 @@ impl Compiled {
         let not_cached = |cache: &Cache, error: io::Error| {
             observer.notice(&Notice::NotCached(cache.folder.to_owned(), error.to_string()));
         };
-        let cache = self.cache_for(segment, &options)?;
+        let key = || CacheKey::of_engine(&segment.network, &options, gpu, library);
+        let cache = Cache::of(&settings.cache).and_then(|cache| Some((cache, key()?)));
         let cached = cache.as_ref().and_then(|(cache, key)| {
             let log =
                 if options.detailed { cache.get_value(key.of_log())? } else { BuildLog::default() };
@@ -126,7 +117,11 @@ impl Compiled {
             timing_cache: timing_cache.map(read_if_present).transpose()?,
             ..options
         };
-        let outcome = worker::build(&segment.network, &options, gpu, Some(&file), observer)?;
+        let beside = output
+            .and_then(|output| Some(std::path::absolute(output.path).ok()?.parent()?.to_owned()));
+        let folder = beside.unwrap_or_else(std::env::temp_dir);
+        let outcome =
+            worker::build(&segment.network, &options, gpu, Some(&file), &folder, observer)?;
         // Otherwise the plan could hold other weights than the key stands for.
         check_unchanged(&self.model.files)?;
         let Built { times, timings, log, plan_bytes } = match outcome {
@@ -172,8 +167,14 @@ impl Compiled {
         let (options, observer) =
             (segment.build_options(&self.compiler.settings), Quiet(&*self.compiler.observer));
         let gpu = self.compiler.settings.target.current_gpu;
-        let builds = |prefix: &Network| match worker::build(prefix, &options, gpu, None, &observer)?
-        {
+        let builds = |prefix: &Network| match worker::build(
+            prefix,
+            &options,
+            gpu,
+            None,
+            &std::env::temp_dir(),
+            &observer,
+        )? {
             Ok(_) => Ok(true),
             Err(failure) => rejection(failure).map(|_| false),
         };

@@ -4,7 +4,6 @@ mod attempts;
 pub(crate) mod blame;
 mod cache_key;
 mod engine;
-mod listing;
 mod quantization;
 mod worker;
 

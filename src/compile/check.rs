@@ -6,22 +6,12 @@ use super::Compiler;
 use super::compiled::{Conversion, Retry};
 use crate::report::{CheckReport, NetworkReport, PartitionReport};
 use crate::shapes::Unbounded;
-use crate::{Error, Fallback, Refused, Result, Stage};
+use crate::{Error, Refused, Result, Stage};
 
 impl Compiler {
     /// Converts a model, and reports what would run where. A dimension with no range may have any
     /// positive size. A refusal is a finding, not an error.
     pub fn check(&self, model: &Model) -> Result<CheckReport> {
-        self.check_with(model, false)
-    }
-
-    /// [`Compiler::check`], with [`CheckReport::partition`] even for a model that is one engine.
-    /// That takes two more conversions.
-    pub fn check_each_node(&self, model: &Model) -> Result<CheckReport> {
-        self.check_with(model, true)
-    }
-
-    fn check_with(&self, model: &Model, lists_nodes: bool) -> Result<CheckReport> {
         let model = &self.prepare(model)?;
         let profiles = self.profiles(model, Unbounded::AllowFrom(1))?;
         let conversion =
@@ -34,7 +24,7 @@ impl Compiler {
             true => conversion.compile(profiles.clone(), None).map(Some),
             false => self
                 .observer
-                .measure(Stage::Convert, || conversion.partition(&profiles, None))
+                .measure(Stage::Convert, || conversion.recognise(&profiles, None))
                 .map(|_| None),
         };
         let whole = match whole {
@@ -45,21 +35,15 @@ impl Compiler {
             other => other?,
         };
         let compiled = match whole {
-            Some(whole) => {
-                let split = || conversion.partition(&profiles, Some(&Fallback::default()));
-                let split = lists_nodes
-                    .then(|| self.observer.measure(Stage::Convert, split))
-                    .transpose()?;
-                report.partition = split.as_ref().and_then(PartitionReport::new);
-                whole
-            }
+            Some(whole) => whole,
             None => match conversion.compile(profiles, Some(&fallback)) {
                 Err(Error::Stranded(stranded)) => {
                     return Ok(CheckReport { stranded: Some(stranded), ..report });
                 }
-                split => split.inspect(|split| report.partition = split.partition())?,
+                split => split?,
             },
         };
+        report.partition = PartitionReport::new(&compiled.partition);
         let Refused { nodes, ports, .. } = &report.refused;
         report.converts =
             nodes.is_empty() && ports.is_empty() && !compiled.partition.has_nodes_outside();
@@ -67,5 +51,10 @@ impl Compiler {
             compiled.segments().first().filter(|_| report.converts).map(NetworkReport::new);
         report.precision = compiled.precision().clone();
         Ok(CheckReport { compiled: Some(compiled), ..report })
+    }
+
+    /// [`Compiler::check`], with [`CheckReport::partition`] even for a model that is one engine.
+    pub fn check_each_node(&self, model: &Model) -> Result<CheckReport> {
+        Self { lists_nodes: true, ..self.clone() }.check(model)
     }
 }

@@ -1,4 +1,4 @@
-//! A model that is converted, and the steps that make it: partition, calibrate, run the passes.
+//! A model that is converted, and the steps that make it: convert and recognise, calibrate, and the later stages.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -21,6 +21,8 @@ pub struct Compiled {
     pub(crate) compiler: Compiler,
     pub(crate) model: Arc<Model>,
     pub(crate) profiles: Profiles,
+    /// After the stage `recognise`, and after the last stage.
+    recognised: Arc<Partition>,
     pub(crate) partition: Arc<Partition>,
     policy: Option<Arc<Policy>>,
     precision: PrecisionReport,
@@ -62,34 +64,32 @@ impl Conversion<'_> {
         }
     }
 
-    /// One segment, or with `fallback` as few as the model allows. No pass has run on them.
-    pub fn partition(&self, profiles: &Profiles, fallback: Option<&Fallback>) -> Result<Partition> {
-        let (registry, lowering) = (self.compiler.registry()?, self.lowering());
-        let Some(fallback) = fallback else {
-            return Ok(Partition::whole(Segment::convert(
-                self.model,
-                profiles.clone(),
-                lowering,
-                registry,
-            )?));
-        };
+    /// One segment, or with `fallback` as few as the model allows, after the stage `recognise`.
+    pub fn recognise(&self, profiles: &Profiles, fallback: Option<&Fallback>) -> Result<Partition> {
+        let (registry, lowering, none) =
+            (self.compiler.registry()?, self.lowering(), Fallback::default());
         let constraints = Constraints {
             registry,
             lowering,
-            fallback,
+            fallback: fallback.unwrap_or(&none),
             inner_dims: self.compiler.settings.inner_dims(self.model),
             rejected: &self.retry.rejected,
             checks_names: self.whole.is_none(),
         };
-        Partition::split(self.model, profiles.span.clone(), &constraints)
+        match fallback {
+            Some(_) => Partition::split(self.model, profiles.span.clone(), &constraints),
+            None => Partition::whole(self.model, profiles, &constraints, self.compiler.lists_nodes),
+        }
     }
 
-    pub fn run_passes(
+    /// A copy of the recognised model, after the later stages.
+    pub fn finish(
         &self,
-        partition: &mut Partition,
+        recognised: &Partition,
         policy: Option<&Policy>,
         plan: Option<&Plan>,
-    ) -> Result<Report> {
+    ) -> Result<(Partition, Report)> {
+        let mut partition = recognised.clone();
         let (settings, mut report) = (&self.compiler.settings, Report::default());
         let options = trtforge_passes::Options {
             target: settings.target.clone(),
@@ -99,9 +99,11 @@ impl Conversion<'_> {
             is_plain: self.retry.is_plain,
         };
         for segment in &mut partition.segments {
-            report.merge(trtforge_passes::run(&mut segment.network, &options)?);
+            let (of_segment, declined) = trtforge_passes::finish(&mut segment.network, &options)?;
+            report.merge(of_segment);
+            segment.declined.extend(declined);
         }
-        Ok(report)
+        Ok((partition, report))
     }
 
     fn calibrated(
@@ -121,17 +123,17 @@ impl Conversion<'_> {
             Some(earlier) => earlier.clone(),
             None => self.calibrate(scheme, converted, fallback, &policy)?.into(),
         };
-        policy.samples = calibration.ranges_for(converted.1);
+        policy.samples = calibration.ranges.on(converted.1);
         Ok((Some(policy.into()), Some(calibration)))
     }
 
     pub fn compile(&self, profiles: Profiles, fallback: Option<&Fallback>) -> Result<Compiled> {
         let start = Instant::now();
         let steps = || -> Result<_> {
-            let mut partition = self.partition(&profiles, fallback)?;
-            let (policy, calibration) = self.calibrated((&profiles, &partition), fallback)?;
+            let recognised = self.recognise(&profiles, fallback)?;
+            let (policy, calibration) = self.calibrated((&profiles, &recognised), fallback)?;
             let plan = calibration.as_ref().map(|calibration| &calibration.plan);
-            let report = self.run_passes(&mut partition, policy.as_deref(), plan)?;
+            let (partition, report) = self.finish(&recognised, policy.as_deref(), plan)?;
             let (segments, settings) = (&partition.segments, &self.compiler.settings);
             segments.iter().try_for_each(|segment| settings.check_matmuls(&segment.network))?;
             let precision = PrecisionReport {
@@ -143,16 +145,17 @@ impl Conversion<'_> {
                     .map(|_| PrecisionReport::new(&report, segments))
                     .unwrap_or_default()
             };
-            Ok((partition, policy, calibration, precision))
+            Ok((recognised, partition, policy, calibration, precision))
         };
         let converted = self.compiler.observer.measure(Stage::Convert, steps);
         // A file that changed meanwhile is also the likeliest cause of an error.
         check_unchanged(&self.model.files)?;
-        let (partition, policy, calibration, precision) = converted?;
+        let (recognised, partition, policy, calibration, precision) = converted?;
         Ok(Compiled {
             compiler: Compiler { calibration, ..self.compiler.clone() },
             model: self.model.clone(),
             profiles,
+            recognised: Arc::new(recognised),
             partition: Arc::new(partition),
             policy,
             precision,
@@ -163,14 +166,6 @@ impl Conversion<'_> {
 }
 
 impl Compiler {
-    /// The whole model's network before any pass.
-    #[doc(hidden)]
-    pub fn convert_within(&self, model: &Arc<Model>, profiles: Profiles) -> Result<Segment> {
-        let conversion =
-            Conversion { compiler: self, model, retry: &Retry::default(), whole: None };
-        Ok(conversion.partition(&profiles, None)?.segments.remove(0))
-    }
-
     /// Converts a model for exactly these profiles.
     #[doc(hidden)]
     pub fn compile_within(&self, model: Arc<Model>, profiles: Profiles) -> Result<Compiled> {
@@ -203,7 +198,33 @@ impl Compiled {
 
     /// What runs where and why, if the settings allow fallback.
     pub fn partition(&self) -> Option<PartitionReport> {
-        PartitionReport::new(&self.partition)
+        PartitionReport::new(&self.partition).filter(|_| !self.partition.is_whole)
+    }
+
+    /// The segments after the stage `recognise`: in the model's own types, and for any target.
+    #[doc(hidden)]
+    pub fn recognised(&self) -> &[Segment] {
+        &self.recognised.segments
+    }
+
+    /// What the stage `precision` went by.
+    #[doc(hidden)]
+    pub fn policy(&self) -> Option<&Policy> {
+        self.policy.as_deref()
+    }
+
+    /// The whole model's network after the stage `recognise`. A partition is converted again as a whole.
+    pub(crate) fn as_whole(&self) -> Result<Segment> {
+        let conversion = Conversion {
+            compiler: &self.compiler,
+            model: &self.model,
+            retry: &Retry::default(),
+            whole: None,
+        };
+        match self.partition.is_whole {
+            true => Ok(self.recognised()[0].clone()),
+            false => Ok(conversion.recognise(&self.profiles, None)?.segments.remove(0)),
+        }
     }
 
     #[doc(hidden)]

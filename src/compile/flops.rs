@@ -163,8 +163,5 @@ fn cost_of(network: &Network, layer: &Layer, length: &dyn Fn(&Dim) -> u64) -> St
         _ => 0,
     };
     let weights = layer.kind.weights();
-    StaticCost {
-        flops,
-        weight_bytes: weights.iter().map(|tensor| tensor.bytes().len() as u64).sum(),
-    }
+    StaticCost { flops, weight_bytes: weights.iter().map(|tensor| tensor.size() as u64).sum() }
 }

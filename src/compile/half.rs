@@ -2,10 +2,11 @@
 
 use std::collections::{HashMap, HashSet};
 
+use serde::{Deserialize, Serialize};
 use trtforge_graph::{Model, Node, Selector};
-use trtforge_layers::TensorId;
-use trtforge_passes::precision::{Policy, largest_finite};
-use trtforge_tensor::Tensor;
+use trtforge_layers::{LayerKind, TensorId};
+use trtforge_passes::precision::{Policy, Samples, largest_finite};
+use trtforge_tensor::{DType, Tensor};
 
 use super::Segment;
 use super::compiled::Conversion;
@@ -15,6 +16,43 @@ use crate::samples::SampleFiles;
 use crate::session::Executor;
 use crate::shapes::Unbounded;
 use crate::{Error, Fallback, Profiles, Result};
+
+/// The ranges that samples had on one recognised model.
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Ranges {
+    samples: Samples,
+    /// See [`arithmetic_layers`].
+    layer_counts: HashMap<String, usize>,
+}
+
+/// For each node, how many of its layers compute float32 values.
+fn arithmetic_layers(partition: &Partition) -> HashMap<String, usize> {
+    let mut counts = HashMap::new();
+    for network in partition.segments.iter().map(|segment| &segment.network) {
+        let computes = |kind: &LayerKind| {
+            !matches!(kind, LayerKind::Constant(_) | LayerKind::Shuffle(_) | LayerKind::Slice(_))
+        };
+        for layer in network.layers.iter().filter(|layer| computes(&layer.kind)) {
+            let is_float = layer.outputs.iter().any(|&id| network[id].dtype == DType::Float32);
+            *counts.entry(layer.source.to_string()).or_default() += usize::from(is_float);
+        }
+    }
+    counts
+}
+
+impl Ranges {
+    pub fn new(samples: Samples, measured: &Partition) -> Self {
+        Self { samples, layer_counts: arithmetic_layers(measured) }
+    }
+
+    /// Those that hold for the model at other shapes. A node that has more layers there has values that
+    /// were not seen.
+    pub fn on(&self, recognised: &Partition) -> Samples {
+        let (mut samples, counts) = (self.samples.clone(), arithmetic_layers(recognised));
+        samples.nodes.retain(|node, _| counts.get(node) <= self.layer_counts.get(node));
+        samples
+    }
+}
 
 impl Conversion<'_> {
     /// `None` unless the precision has 16 bits. It has seen no samples.
@@ -28,7 +66,7 @@ impl Conversion<'_> {
         })
     }
 
-    /// Gives the policy the ranges on the samples. `partition` is the model converted for `profiles`.
+    /// Gives the policy the ranges on the samples. `partition` is the model as recognised for `profiles`.
     pub fn measure_ranges(
         &self,
         (profiles, partition): (&Profiles, &Partition),
@@ -53,12 +91,9 @@ impl Conversion<'_> {
         let profiles = Profiles::from(
             Profiles::new([vec![profiles.span.clone()], sampled.clone()].concat())?.span,
         );
-        let mut float32 = if sampled.is_empty() {
-            partition.clone()
-        } else {
-            self.partition(&profiles, fallback)?
-        };
-        self.run_passes(&mut float32, None, None)?;
+        let widened =
+            (!sampled.is_empty()).then(|| self.recognise(&profiles, fallback)).transpose()?;
+        let float32 = widened.as_ref().unwrap_or(partition);
         let mut executor = Executor::new(float32.outer.clone());
         let measured = samples.iter().try_for_each(|sample| {
             if observer.is_cancelled() {
@@ -70,6 +105,7 @@ impl Conversion<'_> {
             let inputs = profiles.fit(&sample.read()?);
             sample.blame(inputs.and_then(|inputs| executor.run(&inputs, &(), observe))).map(drop)
         });
+        policy.samples = Ranges::new(std::mem::take(&mut policy.samples), float32).on(partition);
         files.check_unchanged().and(measured)
     }
 }

@@ -32,6 +32,8 @@ pub struct Compiler {
     registry: Option<Arc<Registry>>,
     /// Set in the compiler of a quantized model, whose later conversions share it.
     pub(crate) calibration: Option<Arc<Calibration>>,
+    /// Whether a whole model, too, gets a report of each node.
+    pub(crate) lists_nodes: bool,
 }
 
 /// What a file holds.
@@ -81,6 +83,7 @@ impl Compiler {
             observer: Arc::new(()),
             registry: None,
             calibration: None,
+            lists_nodes: false,
         }
     }
 

@@ -1,14 +1,16 @@
 //! From a model to the layer network of one engine.
 
 use std::collections::HashMap;
+use std::mem::take;
 
 use trtforge_eval::{EvalError, Failure};
 use trtforge_formats::Direction;
 use trtforge_graph::Model;
 use trtforge_layers::Network;
-use trtforge_lower::{Builder, Lowering, fails_beside_regions};
-use trtforge_registry::{Registry, Start, convert};
-use trtforge_tensor::{DType, Tensor};
+use trtforge_lower::{Builder, Lowering};
+use trtforge_passes::Declined;
+use trtforge_registry::{Conversion, Registry, Start, convert};
+use trtforge_tensor::{DType, Dim, Tensor};
 
 use crate::{Error, Input, Observer, PortRefusal, Profiles, Refused, Result};
 
@@ -30,30 +32,22 @@ pub struct Segment {
     pub profiles: Profiles,
     /// The network's outputs, in order, with the model's types.
     pub outputs: Vec<Output>,
+    /// Where a rewrite rule matched and did not apply.
+    pub(crate) declined: Vec<Declined>,
 }
 
 impl Segment {
-    /// Converts every node, or reports each one that does not convert. No pass has run on the result.
+    /// Converts every node and runs the stage `recognise`, or reports each node that does not convert.
+    /// `survey` sees each node's values and layers, and the named dimensions, before that stage.
     pub(crate) fn convert(
         model: &Model,
         profiles: Profiles,
         lowering: Lowering,
         registry: &Registry,
+        survey: impl FnOnce(&Builder, Conversion, HashMap<String, Dim>),
     ) -> Result<Self> {
-        let _span = tracing::debug_span!("convert model").entered();
-        let segment = Self::convert_with(Builder::new(lowering), model, profiles, registry)?;
-        if !fails_beside_regions(&segment.network) {
-            return Ok(segment);
-        }
-        Self::convert_with(Builder::beside_regions(lowering), model, segment.profiles, registry)
-    }
-
-    fn convert_with(
-        builder: Builder,
-        model: &Model,
-        profiles: Profiles,
-        registry: &Registry,
-    ) -> Result<Self> {
+        let (_span, builder) =
+            (tracing::debug_span!("convert model").entered(), Builder::new(lowering));
         let (mut refused, mut symbols) = (Refused::default(), HashMap::new());
         let add_input = |input: &Input| {
             let refuse =
@@ -63,16 +57,17 @@ impl Segment {
         let inputs = profiles.span.inputs.iter().map(add_input).collect();
         let start = Start {
             inputs,
-            lengths: symbols,
+            lengths: symbols.clone(),
             is_kept_out: &|_| false,
             known_dims: &|_, _| Vec::new(),
         };
-        let conversion = convert(model, start, registry, &builder)?;
-        (refused.nodes, refused.unchecked) = (conversion.refusals, conversion.unchecked);
+        let mut conversion = convert(model, start, registry, &builder)?;
+        (refused.nodes, refused.unchecked) =
+            (take(&mut conversion.refusals), take(&mut conversion.unchecked));
 
         let is_complete = refused.nodes.is_empty() && refused.ports.is_empty();
         let mut outputs = Vec::new();
-        for (&id, value) in model.graph.outputs.iter().zip(conversion.outputs) {
+        for (&id, value) in model.graph.outputs.iter().zip(&conversion.outputs) {
             let (name, Some(value)) = (&model[id].name, value) else { continue };
             let (declared, dtype) = (model[id].declared.as_ref().map(|ty| ty.dtype), value.dtype());
             if let Some(declared) = declared.filter(|&declared| is_complete && declared != dtype) {
@@ -81,7 +76,7 @@ impl Segment {
                 return Err(Error::InvalidModel(problem));
             }
             builder.set_source(name.as_str().into());
-            if let Err(error) = builder.output(name, &value) {
+            if let Err(error) = builder.output(name, value) {
                 refused.ports.push(PortRefusal::new(Direction::Output, name, error));
             }
             outputs.push(Output { name: name.clone(), dtype });
@@ -92,7 +87,10 @@ impl Segment {
         if outputs.is_empty() {
             return Err(Error::InvalidModel("it has no outputs".into()));
         }
-        Ok(Self { network: builder.finish(), profiles, outputs })
+        survey(&builder, conversion, symbols);
+        let mut network = builder.finish();
+        let declined = trtforge_passes::recognise(&mut network, lowering.is_plain)?;
+        Ok(Self { network, profiles, outputs, declined })
     }
 
     /// Each input and output whose type in the engine is not the model's: its name, the model's

@@ -20,7 +20,7 @@ pub(super) fn assemble(
     parser: ParserVersion,
 ) -> Result<Model> {
     let mut model = Model::clone(&partition.outer);
-    if partition.nodes.is_none() {
+    if partition.is_whole {
         declare_ports(&mut model, &partition.segments[0], original);
     }
     let own_opset = model.header.opsets.get("").filter(|_| partition.has_nodes_outside());

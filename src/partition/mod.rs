@@ -10,6 +10,7 @@ mod stable_forms;
 mod survey;
 mod wiring;
 
+use std::borrow::Cow;
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
@@ -23,9 +24,9 @@ pub use place::{Cause, Departure};
 pub(crate) use wiring::Wiring;
 
 use crate::compile::check_selector;
-use crate::compile::flops::{StaticCost, static_costs};
+use crate::compile::flops::StaticCost;
 use crate::error::bad_setting;
-use crate::{Fallback, Named, Profile, Range, Result, Segment, Setting};
+use crate::{Fallback, Named, Profile, Profiles, Range, Result, Segment, Setting};
 use expansion::{declare_with_names, sketch_types};
 use place::Placement;
 use splitter::Splitter;
@@ -115,7 +116,9 @@ pub struct Partition {
     pub outer: Arc<Model>,
     /// In the order in which they run.
     pub segments: Vec<Segment>,
-    /// One for each node of the main graph. `None` for a model that was converted as a whole.
+    /// Whether the model was converted as a whole, without fallback.
+    pub is_whole: bool,
+    /// One for each node of the main graph. A whole model has them only on request.
     pub nodes: Option<Vec<NodeReport>>,
     /// Why ONNX Runtime could not infer the types after the refused nodes.
     pub inference_failure: Option<String>,
@@ -174,17 +177,53 @@ fn check_names(model: &Model, constraints: &Constraints) -> Result<()> {
 }
 
 impl Partition {
-    pub(crate) fn whole(segment: Segment) -> Self {
+    pub(crate) fn whole(
+        model: &Model,
+        profiles: &Profiles,
+        constraints: &Constraints,
+        lists_nodes: bool,
+    ) -> Result<Self> {
+        let (mut model, mut nodes) = (Cow::Borrowed(model), None);
+        if lists_nodes {
+            model.to_mut().make_node_names_unique();
+        }
+        let list = |builder: &_, conversion, symbols| {
+            nodes = lists_nodes.then(|| {
+                let survey = Survey::of_conversion(
+                    &model,
+                    &profiles.span,
+                    constraints,
+                    (builder, conversion, symbols),
+                );
+                let (owners, placement) =
+                    (&owners(&model.graph), Placement::new(&model, &survey, Vec::new()));
+                let splitter = Splitter {
+                    placement,
+                    constraints,
+                    owners,
+                    costs: &survey.costs(&model, owners),
+                };
+                splitter.reports(&splitter.parts(), &survey.unknown_costs())
+            });
+        };
+        let segment = Segment::convert(
+            &model,
+            profiles.clone(),
+            constraints.lowering,
+            constraints.registry,
+            list,
+        )?;
         let [inputs, outputs] = [&segment.network.inputs, &segment.network.outputs]
             .map(|ports| ports.iter().map(|port| port.name.as_str()).collect::<Vec<_>>());
         let outer = Arc::new(one_segment_model(&inputs, &outputs));
-        Self {
+        Ok(Self {
             outer,
             segments: vec![segment],
-            nodes: None,
+            is_whole: true,
+            nodes,
             inference_failure: None,
             unbounded_dims: Vec::new(),
-        }
+        })
     }
 
     pub(crate) fn split(
@@ -225,10 +264,7 @@ impl Partition {
             declare_types(&mut typed, &survey);
         }
 
-        let mut costs = vec![StaticCost::default(); typed.graph.nodes.len()];
-        for (name, cost) in static_costs(&survey.network, &|symbol| survey.optimal(symbol)).1 {
-            owners.get(name).into_iter().for_each(|&node| costs[node] += cost);
-        }
+        let costs = survey.costs(&typed, &owners);
         let placement =
             Placement::new(&typed, &survey, departures(&typed, &survey, constraints, &owners));
         let mut splitter = Splitter { placement, constraints, owners: &owners, costs: &costs };
@@ -245,6 +281,7 @@ impl Partition {
         Ok(Self {
             outer: Arc::new(outer),
             segments,
+            is_whole: false,
             nodes,
             inference_failure,
             unbounded_dims: survey.unbounded_dims(),

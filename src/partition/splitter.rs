@@ -57,7 +57,7 @@ impl Splitter<'_> {
         )
     }
 
-    fn parts(&self) -> Vec<Part> {
+    pub fn parts(&self) -> Vec<Part> {
         let (graph, mut by_level) = (&self.placement.model.graph, BTreeMap::<_, Vec<_>>::new());
         for (node, level) in self.placement.levels().into_iter().enumerate() {
             if self.placement.roles[node] == Role::TensorRt {
@@ -158,6 +158,7 @@ impl Splitter<'_> {
                 profile.into(),
                 lowering,
                 registry,
+                |_, _, _| {},
             ) {
                 Ok(segment) => segments.push(with_retyped_ports_renamed(segment, number)),
                 Err(Error::Refused(refused)) => {

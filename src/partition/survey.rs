@@ -1,4 +1,4 @@
-//! Converts the whole model once, to learn each value's type and what each node costs.
+//! What a conversion of the whole model shows: each value's type and what each node costs.
 
 use std::collections::{HashMap, HashSet};
 
@@ -11,7 +11,7 @@ use trtforge_tensor::{Bounds, Dim, Symbol, Tensor};
 use super::annotations::dim_names;
 use super::known_dims::known_dims;
 use super::{Cause, Constraints, Departure};
-use crate::compile::flops::unknown_costs;
+use crate::compile::flops::{StaticCost, static_costs, unknown_costs};
 use crate::{Dimension, Input, Profile, Range, Result};
 
 pub(crate) struct Survey {
@@ -53,9 +53,8 @@ pub(crate) fn start<'s>(
 }
 
 impl Survey {
-    pub fn of(model: &Model, profile: &Profile, constraints: &Constraints) -> Result<Self> {
-        let (builder, mut symbols) =
-            (Builder::without_patterns(constraints.lowering), HashMap::new());
+    /// The dimensions of the inputs, those inside the model that have a range, and repeats of them.
+    fn dimensions(model: &Model, profile: &Profile, constraints: &Constraints) -> Vec<Dimension> {
         let extra = constraints
             .inner_dims
             .iter()
@@ -71,18 +70,35 @@ impl Survey {
             let range = ranges.get(original_name(repeat));
             all.extend(range.map(|&range| Dimension { range, name: Some(repeat.into()) }));
         }
-        all.iter().for_each(|dim| drop(dim.symbol(&mut symbols)));
+        all
+    }
+
+    pub fn of(model: &Model, profile: &Profile, constraints: &Constraints) -> Result<Self> {
+        let (builder, mut symbols) = (Builder::node_by_node(constraints.lowering), HashMap::new());
+        Self::dimensions(model, profile, constraints)
+            .iter()
+            .for_each(|dim| drop(dim.symbol(&mut symbols)));
         let is_kept_out = |node: &Node| constraints.keeps_out(node);
         let start = start(&builder, profile, symbols.clone(), &is_kept_out);
         let known_dims = &|node: &Node, inputs: &[Option<Value>]| known_dims(model, node, inputs);
         let conversion =
             convert(model, Start { known_dims, ..start }, constraints.registry, &builder)?;
+        Ok(Self::of_conversion(model, profile, constraints, (&builder, conversion, symbols)))
+    }
+
+    pub fn of_conversion(
+        model: &Model,
+        profile: &Profile,
+        constraints: &Constraints,
+        (builder, conversion, symbols): (&Builder, Conversion, HashMap<String, Dim>),
+    ) -> Self {
+        let all = Self::dimensions(model, profile, constraints);
         let survey = Self {
             conversion,
             symbols,
             assumed_constants: HashSet::new(),
             waited: builder.waited_symbols(),
-            network: builder.into_layers(),
+            network: builder.network().clone(),
             aliases: HashMap::new(),
             is_open: all.iter().any(|dim| dim.range.max as i64 == Bounds::LENGTH.max),
             ranges: all
@@ -91,7 +107,7 @@ impl Survey {
                 .chain(profile.inputs.iter().flat_map(Input::named_values))
                 .collect(),
         };
-        Ok(survey.with_aliases(model))
+        survey.with_aliases(model)
     }
 
     /// Names each unbounded dimension after the first tensor that has it, so that a setting can bound it.
@@ -192,6 +208,15 @@ impl Survey {
 
     pub fn value(&self, id: ValueId) -> Option<&Value> {
         self.conversion.values.get(id.index())?.as_ref()
+    }
+
+    /// The cost of each node of the main graph, with that of the nodes in it.
+    pub fn costs(&self, model: &Model, owners: &HashMap<String, usize>) -> Vec<StaticCost> {
+        let mut costs = vec![StaticCost::default(); model.graph.nodes.len()];
+        for (name, cost) in static_costs(&self.network, &|symbol| self.optimal(symbol)).1 {
+            owners.get(name).into_iter().for_each(|&node| costs[node] += cost);
+        }
+        costs
     }
 
     /// A symbol's value at the OPT shapes. One that stands for an expression takes its largest.

@@ -90,7 +90,7 @@ impl Calibrator<'_> {
                         self.float.segments[number].engine_inputs(inputs)?,
                     );
                     let mut network = segment.network.clone();
-                    self.sites[number].simulate(&mut network, &plan);
+                    self.sites[number].simulate(&mut network, &plan)?;
                     if number != *first_segment {
                         return Ok(segment.model_outputs(&trtforge_eval::run(&network, &inputs)?));
                     }

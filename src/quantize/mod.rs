@@ -8,19 +8,18 @@ mod samples;
 mod search;
 
 use std::cell::RefCell;
-use std::collections::HashMap;
 use std::path::Path;
 
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 use trtforge_formats::check_unchanged;
 use trtforge_layers::{LayerKind, Target};
-use trtforge_passes::precision::{self, Policy};
+use trtforge_passes::precision::Policy;
 use trtforge_passes::quantization::{Group, Plan, Scheme, Sites};
-use trtforge_tensor::{DType, Tensor, with_threads};
+use trtforge_tensor::{Tensor, with_threads};
 
 use crate::cache::{Cache, CacheKey};
-use crate::compile::half::pinned_nodes;
+use crate::compile::half::{Ranges, pinned_nodes};
 use crate::compile::{Conversion, Retry};
 use crate::error::bad_setting;
 use crate::observer::Phase;
@@ -31,7 +30,7 @@ use crate::{Error, Fallback, Notice, Profiles, Result, Selector};
 use samples::Samples;
 use search::Search;
 
-/// The matrices in these operators are transforms, and no learned weights that bear rounding.
+/// The matrices in these operators are exact transforms, not weights that can be quantized.
 const EXACT_FAMILIES: [&str; 2] = ["Sampling", "Signal"];
 
 /// What quantization has decided for a model. It is cached, and is no stored format.
@@ -41,9 +40,7 @@ pub(crate) struct Calibration {
     /// On the samples that were set aside.
     pub error: Option<f64>,
     pub widened: Vec<Widened>,
-    ranges: precision::Samples,
-    /// See [`arithmetic_layers`].
-    layer_counts: HashMap<String, usize>,
+    pub ranges: Ranges,
     #[serde(skip)]
     pub set_aside: Vec<Sample>,
     #[serde(skip)]
@@ -60,36 +57,10 @@ pub(crate) struct Widened {
     pub is_reached: bool,
 }
 
-/// For each node, how many of its layers compute float32 values.
-fn arithmetic_layers(partition: &Partition) -> HashMap<String, usize> {
-    let mut counts = HashMap::new();
-    for network in partition.segments.iter().map(|segment| &segment.network) {
-        let computes = |kind: &LayerKind| {
-            !matches!(kind, LayerKind::Constant(_) | LayerKind::Shuffle(_) | LayerKind::Slice(_))
-        };
-        for layer in network.layers.iter().filter(|layer| computes(&layer.kind)) {
-            let is_float = layer.outputs.iter().any(|&id| network[id].dtype == DType::Float32);
-            *counts.entry(layer.source.to_string()).or_default() += usize::from(is_float);
-        }
-    }
-    counts
-}
-
-impl Calibration {
-    /// The ranges that hold for a conversion. A node that has more layers in it has values that were not seen.
-    pub fn ranges_for(&self, partition: &Partition) -> precision::Samples {
-        let (mut ranges, counts) = (self.ranges.clone(), arithmetic_layers(partition));
-        ranges.nodes.retain(|node, _| counts.get(node) <= self.layer_counts.get(node));
-        ranges
-    }
-}
-
 struct Calibrator<'c> {
     conversion: &'c Conversion<'c>,
     samples: Samples,
-    /// Before any pass.
-    converted: Partition,
-    /// With the passes that come before the choice of precisions.
+    /// After the stage `recognise`.
     float: Partition,
     /// One for each segment of `float`.
     sites: Vec<Sites>,
@@ -98,7 +69,7 @@ struct Calibrator<'c> {
 }
 
 impl Conversion<'_> {
-    /// `partition` is the model converted for `profiles`, and `policy` has seen no samples.
+    /// `partition` is the model as recognised for `profiles`, and `policy` has seen no samples.
     pub(crate) fn calibrate(
         &self,
         scheme: Scheme,
@@ -107,7 +78,7 @@ impl Conversion<'_> {
         policy: &Policy,
     ) -> Result<Calibration> {
         let settings = &self.compiler.settings;
-        let (_, _, groups) = self.groups_of(partition, scheme, policy)?;
+        let (_, groups) = self.groups_of(partition, scheme, policy)?;
         let Some(place) = &settings.calibration else {
             if scheme.has_activations {
                 bad_setting!(
@@ -133,15 +104,10 @@ impl Conversion<'_> {
 
     fn groups_of(
         &self,
-        converted: &Partition,
+        float: &Partition,
         scheme: Scheme,
         policy: &Policy,
-    ) -> Result<(Partition, Vec<Sites>, Vec<Group>)> {
-        let mut float = converted.clone();
-        let options = trtforge_passes::Options { is_plain: true, ..Default::default() };
-        for segment in &mut float.segments {
-            trtforge_passes::run(&mut segment.network, &options)?;
-        }
+    ) -> Result<(Vec<Sites>, Vec<Group>)> {
         let networks = || float.segments.iter().map(|segment| &segment.network);
         let exact =
             Selector { kinds: EXACT_FAMILIES.map(String::from).into(), ..Selector::default() };
@@ -157,7 +123,7 @@ impl Conversion<'_> {
                 is_quantized,
             });
         }
-        Ok((float, sites, groups))
+        Ok((sites, groups))
     }
 
     fn calibrate_on(
@@ -169,14 +135,18 @@ impl Conversion<'_> {
         policy: &Policy,
     ) -> Result<Calibration> {
         let (settings, observer) = (&self.compiler.settings, &self.compiler.observer);
+        let mut in_pieces = None;
         let has_batch_axis = |profiles: &Profiles| {
-            self.partition(profiles, None)
-                .is_ok_and(|whole| whole.segments[0].network.check_batch_axis().is_ok())
+            let whole = self.recognise(profiles, None).ok();
+            in_pieces = whole.filter(|whole| whole.segments[0].network.check_batch_axis().is_ok());
+            in_pieces.is_some()
         };
         let samples =
             Samples::scan(place, self.model, &profiles.span, &**observer, has_batch_axis)?;
-        let (converted, allowed) =
-            (self.partition(&samples.profiles, fallback)?, settings.max_error());
+        let in_pieces = in_pieces.filter(|_| fallback.is_none());
+        let converted =
+            in_pieces.map_or_else(|| self.recognise(&samples.profiles, fallback), Ok)?;
+        let allowed = settings.max_error();
         let outside =
             converted.has_nodes_outside().then(|| trtforge_formats::onnx::export(&converted.outer));
         let outside = outside
@@ -205,10 +175,10 @@ impl Conversion<'_> {
         }
 
         observer.notice(&Notice::Calibrating(samples.fitted.len(), set_aside.len()));
-        let (float, sites, groups) = self.groups_of(&converted, scheme, policy)?;
+        let (sites, groups) = self.groups_of(&converted, scheme, policy)?;
         let executor = Executor::new(converted.outer.clone()).into();
         let calibrator =
-            &Calibrator { conversion: self, samples, converted, float, sites, groups, executor };
+            &Calibrator { conversion: self, samples, float: converted, sites, groups, executor };
         let mut policy = policy.clone();
         let mut search = || {
             let (references, choices) =
@@ -219,13 +189,11 @@ impl Conversion<'_> {
         let found = search();
         check_files()?;
         let (plan, error, widened) = found?;
-        let layer_counts = arithmetic_layers(&calibrator.converted);
         let calibration = Calibration {
             plan,
             error: Some(error),
             widened,
-            ranges: policy.samples,
-            layer_counts,
+            ranges: Ranges::new(policy.samples, &calibrator.float),
             set_aside,
             is_cached: false,
         };

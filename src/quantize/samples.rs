@@ -51,7 +51,7 @@ impl Samples {
         model: &Model,
         engine: &Profile,
         observer: &dyn Observer,
-        has_batch_axis: impl Fn(&Profiles) -> bool,
+        has_batch_axis: impl FnOnce(&Profiles) -> bool,
     ) -> Result<Self> {
         let (mut span, mut found, mut hasher) =
             (None::<Profile>, Vec::new(), blake3::Hasher::new());

@@ -47,11 +47,12 @@ impl Search<'_> {
         )
     }
 
-    /// The error of the network that would be built, with all its passes.
+    /// The error of the network that would be built, after all its stages.
     fn error(&self, levels: &Levels) -> Result<f64> {
-        let Calibrator { conversion, converted, samples, .. } = self.calibrator;
-        let (mut partition, mut deviation) = (converted.clone(), Deviation::default());
-        conversion.run_passes(&mut partition, Some(self.policy), Some(&self.plan(levels)))?;
+        let Calibrator { conversion, float, samples, .. } = self.calibrator;
+        let (partition, _) =
+            conversion.finish(float, Some(self.policy), Some(&self.plan(levels)))?;
+        let mut deviation = Deviation::default();
         for (sample, expected) in samples.set_aside.iter().zip(self.references) {
             let outputs = self
                 .calibrator

@@ -53,7 +53,7 @@ pub struct RetypedPort {
 impl RetypedPort {
     /// A saved partition has Casts in their place, and float32 changes only when asked to.
     pub(crate) fn list(compiled: &Compiled) -> Vec<Self> {
-        let whole = compiled.segments().iter().filter(|_| compiled.partition.nodes.is_none());
+        let whole = compiled.segments().iter().filter(|_| compiled.partition.is_whole);
         let retyped =
             whole.flat_map(Segment::retyped_ports).filter(|port| port.1 != DType::Float32);
         retyped

@@ -149,9 +149,11 @@ impl QuantizationReport {
                 .extend(reason.filter(|reason| !self.not_accelerated.contains(reason)));
         }
         let mut seen = HashSet::new();
-        for weights in network.weights().filter(|weights| seen.insert(weights.bytes().as_ptr())) {
+        for weights in
+            network.weights().filter(|weights| seen.insert(weights.reshaped(&[weights.len()])))
+        {
             *self.weight_bytes.entry(weights.dtype().to_string()).or_default() +=
-                weights.bytes().len() as u64;
+                weights.size() as u64;
         }
         self.oldest_gpu = self.oldest_gpu.max(Some(Architecture::oldest_for(network)));
     }

@@ -100,6 +100,7 @@ impl Engines {
         let options = ContextOptions {
             cuda_graph: settings.cuda_graph,
             time_layers: settings.time_layers,
+            detailed_markers: settings.detailed_markers,
             // Otherwise a short run would end before it had any kernel to keep.
             specialize_eagerly: runtime_cache.is_some(),
             stream: None,

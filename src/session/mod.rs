@@ -69,6 +69,8 @@ pub struct SessionSettings {
     pub cuda_graph: bool,
     /// Times each layer for the profiler `tensorrt`, which makes every run slower.
     pub time_layers: bool,
+    /// Keeps the details of a detailed engine in its NVTX markers, which makes each launch slower.
+    pub detailed_markers: bool,
     /// A file with the kernels that TensorRT-RTX compiled in an earlier session; see
     /// [`Session::save_runtime_cache`]. With one, a run waits until its shapes' kernels are compiled.
     pub runtime_cache: Option<PathBuf>,
@@ -132,9 +134,9 @@ impl Compiled {
     }
 
     fn output_types(&self) -> Vec<(String, Option<DType>)> {
-        let types: Vec<_> = match &self.partition.nodes {
-            None => self.segments()[0].outputs.iter().map(|output| Some(output.dtype)).collect(),
-            Some(_) => vec![None; self.model.graph.outputs.len()],
+        let types: Vec<_> = match self.partition.is_whole {
+            true => self.segments()[0].outputs.iter().map(|output| Some(output.dtype)).collect(),
+            false => vec![None; self.model.graph.outputs.len()],
         };
         self.model
             .names(&self.model.graph.outputs)

@@ -9,7 +9,6 @@ use serde::Serialize;
 use serde_json::json;
 use trtforge_graph::{Model, ValueId};
 
-use crate::compile::{Conversion, Retry};
 use crate::report::{PartitionReport, PortReport, PrecisionReport, ReportedDim};
 use crate::{
     Artifact, Compiled, Compiler, Device, Error, Fallback, Input, Named, OutputFile, ParserVersion,
@@ -130,16 +129,10 @@ impl Compiled {
     /// The most rows that requests can be joined to, or why they cannot. Triton itself takes any
     /// dynamic first axis for a batch, and would then mix the data of different clients.
     fn largest_batch(&self) -> std::result::Result<usize, String> {
-        let conversion = Conversion {
-            compiler: &self.compiler,
-            model: &self.model,
-            retry: &Retry::default(),
-            whole: None,
-        };
-        let whole = conversion
-            .partition(&self.profiles, None)
+        let whole = self
+            .as_whole()
             .map_err(|_| "some nodes do not convert, so what they do with the rows is unknown")?;
-        whole.segments[0].network.check_batch_axis().map_err(|reason| reason.to_string())?;
+        whole.network.check_batch_axis().map_err(|reason| reason.to_string())?;
         let rows = |profile: &Profile| profile.inputs[0].dims[0].range;
         let others = |profile: &Profile| {
             let ranges = profile.inputs.iter().flat_map(|input| &input.dims[1..]);
@@ -161,7 +154,7 @@ impl Compiled {
 
     /// The inputs and outputs of what is saved.
     fn ports(&self) -> Result<(Vec<PortReport>, Vec<PortReport>)> {
-        if self.partition.nodes.is_none() {
+        if self.partition.is_whole {
             let network = &self.segments()[0].network;
             return Ok((
                 PortReport::list(network, &network.inputs),

@@ -4,12 +4,14 @@ mod cast;
 mod dim;
 mod dtype;
 mod minifloat;
+mod recipe;
 mod tensor;
 mod threads;
 
 pub use dim::{Atom, Bounds, Dim, Symbol, Term};
 pub use dtype::{DType, Element};
 pub use minifloat::Minifloat;
+pub use recipe::Recipe;
 pub use tensor::{Tensor, TensorError};
 pub use threads::with_threads;
 

@@ -1,10 +1,12 @@
 use std::borrow::Cow;
 use std::fmt;
 use std::hash::{Hash, Hasher};
+use std::sync::{Arc, OnceLock};
 
 use bytemuck::Pod;
 use bytes::Bytes;
 
+use crate::recipe::{MOST_STEPS, Recipe, SMALL_BYTES};
 use crate::{DType, Element, ShapeText};
 
 #[derive(Debug, thiserror::Error)]
@@ -20,7 +22,13 @@ pub enum TensorError {
 pub struct Tensor {
     dtype: DType,
     shape: Vec<usize>,
-    data: Bytes,
+    data: Data,
+}
+
+#[derive(Clone)]
+enum Data {
+    Plain(Bytes),
+    Recipe(Arc<Recipe>),
 }
 
 struct Elements<T>(Vec<T>);
@@ -38,7 +46,7 @@ impl Tensor {
         if expected != data.len() {
             return Err(TensorError::Length { dtype, shape, expected, found: data.len() });
         }
-        Ok(Self { dtype, shape, data })
+        Ok(Self { dtype, shape, data: Data::Plain(data) })
     }
 
     /// The storage that a tensor of this type and shape needs.
@@ -101,16 +109,72 @@ impl Tensor {
         self.shape.contains(&0)
     }
 
-    pub fn bytes(&self) -> &Bytes {
-        &self.data
+    /// The number of bytes. It reads none.
+    pub fn size(&self) -> usize {
+        self.dtype.bytes_for(self.len()).expect("the shape was checked")
     }
 
-    /// The storage read as `T`, copied only if it is not aligned for `T`.
-    pub fn storage<T: Pod>(&self) -> Cow<'_, [T]> {
-        match bytemuck::try_cast_slice(&self.data) {
-            Ok(aligned) => Cow::Borrowed(aligned),
-            Err(_) => Cow::Owned(bytemuck::pod_collect_to_vec(&self.data)),
+    /// A recipe makes its bytes at the first call, and keeps them for all clones.
+    pub fn bytes(&self) -> &Bytes {
+        match &self.data {
+            Data::Plain(bytes) => bytes,
+            Data::Recipe(recipe) => recipe.keep(),
         }
+    }
+
+    /// The storage read as `T`. It is copied only if it is not aligned for `T`, or a recipe makes it.
+    pub fn storage<T: Pod>(&self) -> Cow<'_, [T]> {
+        match self.recipe().filter(|recipe| recipe.kept.get().is_none()) {
+            Some(recipe) => Cow::Owned(bytemuck::pod_collect_to_vec(&recipe.make())),
+            None => bytemuck::try_cast_slice(self.bytes()).map_or_else(
+                |_| Cow::Owned(bytemuck::pod_collect_to_vec(self.bytes())),
+                Cow::Borrowed,
+            ),
+        }
+    }
+
+    /// The same tensor, as the start of recipes: the model's weight of this name. A recipe stays.
+    pub fn named(&self, name: &str) -> Self {
+        if self.recipe().is_some() {
+            return self.clone();
+        }
+        let (label, kept) = (name.into(), self.bytes().clone().into());
+        let recipe = Recipe { label, inputs: Vec::new(), steps: 0, apply: None, kept };
+        Self { data: Data::Recipe(recipe.into()), ..self.clone() }
+    }
+
+    /// What `apply` will make of `inputs`. Two steps with one `label` must compute the same.
+    pub fn from_step(
+        dtype: DType,
+        shape: &[usize],
+        label: String,
+        inputs: Vec<Self>,
+        apply: impl Fn(&[Self]) -> Self + Send + Sync + 'static,
+    ) -> Self {
+        let steps =
+            1 + inputs.iter().flat_map(Self::recipe).map(|input| input.steps).sum::<usize>();
+        let recipe =
+            Recipe { label, inputs, steps, apply: Some(Box::new(apply)), kept: OnceLock::new() };
+        let tensor = Self { dtype, shape: shape.to_vec(), data: Data::Recipe(recipe.into()) };
+        if tensor.size() <= SMALL_BYTES {
+            tensor.bytes();
+        }
+        if steps > MOST_STEPS { tensor.made() } else { tensor }
+    }
+
+    pub fn recipe(&self) -> Option<&Recipe> {
+        if let Data::Recipe(recipe) = &self.data { Some(recipe) } else { None }
+    }
+
+    /// The recipe that stands for the values in comparisons and hashes, which thus make no weight.
+    pub fn deferred(&self) -> Option<&Recipe> {
+        self.recipe().filter(|recipe| recipe.steps > 0 && self.size() > SMALL_BYTES)
+    }
+
+    /// A plain tensor with these values. Bytes that a recipe makes for it are freed with it.
+    pub fn made(&self) -> Self {
+        let bytes = self.recipe().map_or_else(|| self.bytes().clone(), Recipe::make);
+        Self { dtype: self.dtype, shape: self.shape.clone(), data: Data::Plain(bytes) }
     }
 
     /// The same data in another shape.
@@ -122,18 +186,38 @@ impl Tensor {
         Self { dtype: self.dtype, shape: shape.to_vec(), data: self.data.clone() }
     }
 
+    /// A range of the first axis, which must begin and end at a whole byte. It shares the bytes.
+    pub fn rows(&self, rows: std::ops::Range<usize>) -> Self {
+        let bits = self.shape[1..].iter().product::<usize>() * self.dtype.bits();
+        let bytes = self.bytes().slice(rows.start * bits / 8..rows.end * bits / 8);
+        Self {
+            shape: [&[rows.len()], &self.shape[1..]].concat(),
+            data: Data::Plain(bytes),
+            ..*self
+        }
+    }
+
     /// The same elements in memory of their own. A clone shares them, and may keep a whole file mapped.
     pub fn copied(&self) -> Self {
-        Self { data: self.data.to_vec().into(), ..self.clone() }
+        Self { data: Data::Plain(self.made().bytes().to_vec().into()), ..self.clone() }
     }
 }
 
-/// Bit-for-bit equality, so a NaN equals itself and 0.0 differs from -0.0.
+/// Bit-for-bit equality, so a NaN equals itself and 0.0 differs from -0.0. A deferred tensor equals
+/// only one of the same recipe.
 impl PartialEq for Tensor {
     fn eq(&self, other: &Self) -> bool {
         self.dtype == other.dtype
             && self.shape == other.shape
-            && (self.data.as_ptr() == other.data.as_ptr() || self.data == other.data)
+            && match (self.deferred(), other.deferred()) {
+                (None, None) => {
+                    self.bytes().as_ptr() == other.bytes().as_ptr() || self.bytes() == other.bytes()
+                }
+                (Some(a), Some(b)) => {
+                    std::ptr::eq(a, b) || (a.label == b.label && a.inputs == b.inputs)
+                }
+                _ => false,
+            }
     }
 }
 
@@ -142,7 +226,11 @@ impl Eq for Tensor {}
 impl Hash for Tensor {
     /// Hashes only the first bytes, so that mapped weights stay on disk.
     fn hash<H: Hasher>(&self, state: &mut H) {
-        (self.dtype, &self.shape, &self.data[..self.data.len().min(256)]).hash(state);
+        (self.dtype, &self.shape).hash(state);
+        match self.deferred() {
+            Some(recipe) => recipe.inputs.hash(state),
+            None => self.bytes()[..self.size().min(256)].hash(state),
+        }
     }
 }
 
@@ -168,6 +256,31 @@ mod tests {
         let data = Bytes::from(file).slice(1..);
         let tensor = Tensor::from_bytes(DType::Float32, vec![2], data).unwrap();
         assert_eq!(*tensor.to_f32(), [1.5, -2.0]);
+    }
+
+    #[test]
+    fn a_recipe_is_made_only_when_read_and_kept_only_on_request() {
+        let stored = Tensor::vector(vec![1.5f32; 4096]).named("w");
+        let runs = Arc::new(std::sync::Mutex::new(0));
+        let halved = || {
+            let runs = runs.clone();
+            Tensor::from_step(
+                DType::Float16,
+                &[4096],
+                "Cast".into(),
+                vec![stored.clone()],
+                move |x| {
+                    *runs.lock().unwrap() += 1;
+                    x[0].cast(DType::Float16)
+                },
+            )
+        };
+        let (tensor, count) = (halved(), || *runs.lock().unwrap());
+        assert!(std::collections::HashSet::from([halved()]).contains(&tensor));
+        assert_eq!((tensor.size(), count()), (8192, 0));
+        assert_eq!(tensor.recipe().unwrap().to_string(), "Cast(\"w\")");
+        assert_eq!((tensor.to_f32()[7], tensor.made().to_f32()[7], count()), (1.5, 1.5, 2));
+        assert_eq!((tensor.bytes().len(), tensor.clone().to_f32()[7], count()), (8192, 1.5, 3));
     }
 
     #[test]

@@ -1,59 +1,76 @@
 //! The float16 form of a case.
 
 use std::collections::HashSet;
+use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use trtforge::internals::Tolerance;
-use trtforge::{Compiler, DType, Segment};
+use trtforge::{DType, Precision, Segment, Settings};
 use trtforge_layers::UnaryOperation::{Ceil, Floor, Round, Sign};
 use trtforge_layers::{LayerKind, Network};
-use trtforge_passes::Options;
 use trtforge_passes::precision::{Policy, largest_finite};
 
 use crate::case::Case;
 
+/// The cases whose float16 results may differ, each with its excuse. None may join them unseen.
+const EXCUSED: &str = include_str!("half_excused.txt");
+
 /// Float32 rounding can take a value a little past its exact bound.
 const ROUNDING: f64 = 1.001;
 
-/// Rewrites the network, once its bounds are seen to hold, and compares its outputs too.
+/// Compiles the case as `--precision fp16` does, checks that its bounds hold, and compares its outputs.
 pub fn checked(case: &Case) -> Result<Segment> {
-    let mut compiled =
-        Compiler::default().convert_within(&case.model.clone().into(), case.profile()?.into())?;
-    let mut policy = Policy::new(DType::Float16);
-    for (port, index) in compiled.network.inputs.iter().zip(0..) {
-        let sizes = case.data_sets.iter().map(|data| largest_finite(&data.inputs[index]));
-        policy.samples.inputs.insert(port.name.clone(), sizes.fold(0.0, f32::max));
-    }
-    check_bounds(case, &compiled, &policy).context("in the bounds for float16")?;
-    trtforge_passes::run(
-        &mut compiled.network,
-        &Options { precision: Some(&policy), ..Options::default() },
-    )?;
-    let (tolerance, may_jump) =
-        (Tolerance::of(&case.model, DType::Float16), jumps_on_rounded_values(&compiled.network));
+    let settings = Settings { precision: Precision::Fp16, ..Settings::default() };
+    let whole = case.compile_with(settings, case.profile()?)?;
+    let policy = whole.policy().context("float16 has a policy")?;
+    check_bounds(case, &whole.recognised()[0], policy).context("in the bounds for float16")?;
+    let compiled = whole.segments()[0].clone();
+    let (tolerance, mut mismatch) = (Tolerance::of(&case.model, DType::Float16), None);
     for (number, data) in case.data_sets.iter().enumerate() {
         let outputs = compiled.run_on_cpu(&data.inputs).context("in float16")?;
         for ((actual, expected), output) in outputs.iter().zip(&data.outputs).zip(&compiled.outputs)
         {
             let difference = tolerance.compare(actual, expected);
+            if difference.is_tolerated() {
+                continue;
+            }
+            let problem =
+                format!("in float16, data set {number}, output `{}`: {difference}", output.name);
+            let excuse = match () {
+                _ if !data.inputs.iter().all(is_as_assumed) => "breaks the stated assumption",
+                _ if jumps_on_rounded_values(&compiled.network) => "steps on a rounded value",
+                _ => bail!(problem),
+            };
+            mismatch.get_or_insert((excuse, problem));
+        }
+    }
+    let folder = case.model.files[0].path.parent().context("a case is a folder")?;
+    let name: PathBuf = folder.iter().skip(folder.iter().count() - 2).collect();
+    let listed =
+        EXCUSED.lines().find_map(|line| line.strip_prefix(&format!("{} ", name.display())));
+    match mismatch {
+        None => {
+            ensure!(listed.is_none(), "it agrees in float16 now; remove it from half_excused.txt")
+        }
+        Some((excuse, problem)) => {
             ensure!(
-                difference.is_tolerated() || may_jump,
-                "in float16, data set {number}, output `{}`: {difference}",
-                output.name
-            );
+                listed == Some(excuse),
+                "`{} {excuse}` is not in half_excused.txt: {problem}",
+                name.display()
+            )
         }
     }
     Ok(compiled)
 }
 
+/// With no samples, the policy states that float inputs stay within ±256.
+fn is_as_assumed(input: &trtforge::Tensor) -> bool {
+    !input.dtype().is_float() || input.to_f64().iter().all(|x| x.abs() <= 256.0)
+}
+
 fn check_bounds(case: &Case, compiled: &Segment, policy: &Policy) -> Result<()> {
     let (network, bounds) = (&compiled.network, policy.bounds(&compiled.network));
-    // The policy is told only of finite float32 inputs.
-    let is_covered = |input: &trtforge::Tensor| {
-        let limit = f64::from(largest_finite(input).max(256.0));
-        !input.dtype().is_float() || input.to_f64().iter().all(|x| x.abs() <= limit)
-    };
-    for data in case.data_sets.iter().filter(|data| data.inputs.iter().all(is_covered)) {
+    for data in case.data_sets.iter().filter(|data| data.inputs.iter().all(is_as_assumed)) {
         let mut beyond = None;
         trtforge_eval::run_observed(
             network,
@@ -67,7 +84,7 @@ fn check_bounds(case: &Case, compiled: &Segment, policy: &Policy) -> Result<()> 
         )?;
         if let Some((id, largest)) = beyond {
             let layer = network.producers()[id.index()].map(|index| &network.layers[index]);
-            anyhow::bail!("{layer:?} gives {largest}, beyond its bound of {}", bounds[id.index()]);
+            bail!("{layer:?} gives {largest}, beyond its bound of {}", bounds[id.index()]);
         }
     }
     Ok(())

@@ -122,7 +122,7 @@ fn the_projections_of_one_tensor_become_one_matmul() {
     let other_source = block("t", &["v_product = MatMul x v_weights"]);
     assert_eq!(projections(&other_source, Precision::Fp32), [(64, true), (128, true)]);
     let needed_apart = also_gives(block("t", &[]), "q");
-    assert_eq!(projections(&needed_apart, Precision::Fp32).len(), 3);
+    assert_eq!(projections(&needed_apart, Precision::Fp32), [(64, true), (128, true)]);
 }
 
 #[test]

@@ -82,7 +82,7 @@ fn names_stay_text_on_the_terminal_and_in_the_page() {
 
 #[test]
 #[ignore = "needs TensorRT; run `cargo xtask test`"]
-fn a_report_has_the_totals_and_does_not_change_the_engine() {
+fn a_report_has_the_totals_of_its_one_build() {
     let folder = Folder::with(&block("16", &[]));
     let build = || {
         folder.run("build model.onnx -o engine --report report.json").succeeds();
@@ -93,7 +93,9 @@ fn a_report_has_the_totals_and_does_not_change_the_engine() {
     let totals = &folder.run("inspect model.onnx --json").succeeds().json()["totals"];
     assert!(totals["launches"].as_u64().unwrap() > 3);
     assert_eq!([&cold["totals"], &cached["totals"]], [totals; 2]);
-    assert!(folder.run("build model.onnx -o other").succeeds().stdout.contains("from the cache"));
+    let logged =
+        folder.run("build model.onnx -o engine --report report.json --no-cache --log-level info");
+    assert_eq!(logged.succeeds().stderr.matches("Engine generation completed").count(), 1);
 }
 
 #[test]

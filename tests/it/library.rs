@@ -139,8 +139,7 @@ fn the_verifier_finds_what_a_faulty_rewrite_leaves() {
     for (fault, words) in faults {
         let mut network = whole.clone();
         fault(&mut network);
-        let error =
-            trtforge_passes::run(&mut network, &Default::default()).unwrap_err().to_string();
+        let error = trtforge_passes::recognise(&mut network, false).unwrap_err().to_string();
         assert!(error.contains(words), "{error}");
     }
 }

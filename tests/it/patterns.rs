@@ -38,7 +38,7 @@ fn layers(onnx: &Onnx) -> String {
     tolerance.limit = 2e-5;
     let difference = tolerance.compare(&compiled.run_on_cpu(&inputs).unwrap()[0], &expected);
     assert!(difference.is_tolerated(), "{difference}");
-    printed(&Compiler::default().convert_within(&model.into(), compiled.profiles).unwrap())
+    printed(&Compiler::default().compile(&model).unwrap().recognised()[0])
 }
 
 /// A name that is a number stands for that number.

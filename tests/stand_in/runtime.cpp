@@ -118,6 +118,7 @@ struct Engine : ICudaEngine, RefusingCudaEngine, Owner, Reporter {
     const Port& port(const char* name) const { return ports[index(name)]; }
     const char* getName() const noexcept override { return plan.name; }
     int32_t getNbIOTensors() const noexcept override { return ports.size(); }
+    ProfilingVerbosity getProfilingVerbosity() const noexcept override { return plan.verbosity; }
     int32_t getNbOptimizationProfiles() const noexcept override { return plan.profile_count; }
     const char* getIOTensorName(int32_t index) const noexcept override { return ports.at(index).name; }
     DataType getTensorDataType(const char* name) const noexcept override { return port(name).type; }
@@ -143,6 +144,7 @@ struct Context : IExecutionContext, RefusingExecutionContext, Counted, Reporter 
     std::vector<Binding> bindings;
     int profile = 0;
     IProfiler* profiler = nullptr;
+    ProfilingVerbosity markers = engine->plan.verbosity;
     // The profile, shapes and shape values of the last enqueue, and all those that have kernels.
     std::string last_setup, compiled;
 
@@ -152,6 +154,10 @@ struct Context : IExecutionContext, RefusingExecutionContext, Counted, Reporter 
     }
     ~Context() override { lock(), require(!is_in_use(this), "a context is destroyed while its work is queued"); }
     const ICudaEngine& getEngine() const noexcept override { return *engine.owner; }
+    bool setNvtxVerbosity(ProfilingVerbosity given) noexcept override {
+        require(engine->plan.verbosity == ProfilingVerbosity::kDETAILED, "the markers' verbosity is raised above the engine's");
+        return markers = given, true;
+    }
     void setErrorRecorder(IErrorRecorder* given) noexcept override { recorder = given; }
     void setProfiler(IProfiler* given) noexcept override { profiler = given; }
     bool setOutputAllocator(const char* name, IOutputAllocator* given) noexcept override { return bindings[engine->index(name)].allocator = given, true; }
@@ -214,7 +220,7 @@ struct Context : IExecutionContext, RefusingExecutionContext, Counted, Reporter 
     }
 
     double kernel_time([[maybe_unused]] const std::string& setup) {
-        const double extra = engine->plan.verbosity == ProfilingVerbosity::kDETAILED ? DETAILED_PROFILING : 0;
+        const double extra = markers == ProfilingVerbosity::kDETAILED ? DETAILED_PROFILING : 0;
 #ifdef TRT_MAJOR_RTX
         std::string& kernels = config->cache ? (*config->cache)->kernels : compiled;
         if (kernels.find(setup) == std::string::npos) {

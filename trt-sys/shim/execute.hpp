@@ -127,6 +127,9 @@ TrtContext* create_context(TrtEngine* handle, const TrtContextOptions* options) 
     created->context.reset(engine.engine->createExecutionContext(created->config.get()));
     if (!created->context) return nullptr;
     created->context->setErrorRecorder(&created->recorder);
+    if (!options->detailed_markers && engine.engine->getProfilingVerbosity() == ProfilingVerbosity::kDETAILED) {
+        created->context->setNvtxVerbosity(ProfilingVerbosity::kLAYER_NAMES_ONLY);
+    }
     if (options->layer_time) created->context->setProfiler(&created->timer);
     return reinterpret_cast<TrtContext*>(created.release());
 }

@@ -130,6 +130,7 @@ typedef struct TrtContextOptions {
     // These two count on TensorRT-RTX only.
     bool cuda_graph;
     bool specialize_eagerly;
+    bool detailed_markers;
     void* context;
     TrtMessageCallback error;
     TrtAllocateCallback allocate;

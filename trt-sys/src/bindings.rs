@@ -223,6 +223,7 @@ pub enum TrtBuildStatus {
 pub struct TrtContextOptions {
     pub cuda_graph: bool,
     pub specialize_eagerly: bool,
+    pub detailed_markers: bool,
     pub context: *mut ::std::os::raw::c_void,
     pub error: TrtMessageCallback,
     pub allocate: TrtAllocateCallback,

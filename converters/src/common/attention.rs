@@ -74,7 +74,6 @@ impl Attention {
             && !self.wants_scores
             && value.dtype() == dtype;
         let is_native = has_native_form
-            && b.builds_attention()
             && value.shape() == key.shape()
             && Dim::all_fixed(&[heads.clone(), key_heads.clone(), width]).is_some();
         if let Some(causal) = self.causal_kind(&tokens, &key_count).filter(|_| is_native) {

@@ -21,7 +21,7 @@ fn suppression(op: &Op, b: &Builder) -> Result<Value> {
     let mut limit =
         scalar(2)?.map_or(Ok(0.into()), |limit| b.element(&limit))?.clamp(0, b.capacity(&count));
     // PyTorch exports no limit, and then slices the result.
-    if let Some(rows) = rows_read(op).filter(|_| b.recognises_patterns()) {
+    if let Some(rows) = rows_read(op).filter(|_| b.joins_nodes()) {
         limit = limit.min(rows);
     }
     let scores = match scalar(4)? {

@@ -49,7 +49,7 @@ pub fn compute(kind: &LayerKind, x: &Inputs, shapes: &[Vec<usize>]) -> Result<Ve
         Concatenation { axis } => {
             movement::concatenate(x.0.iter().flatten().copied(), *axis, shape)
         }
-        Constant(tensor) => tensor.clone(),
+        Constant(tensor) => tensor.made(),
         Convolution(layer) => convolution::convolve(layer, x, shape),
         Cumulative { exclusive, reverse } => {
             reduce::cumulative_sum(&x[0], x[1].to_i64()[0], *exclusive, *reverse)

@@ -14,7 +14,9 @@ mod elements;
 mod layers;
 mod lengths;
 mod movement;
+mod selections;
 mod value_range;
 
 pub(crate) use buffers::Buffers;
 pub(crate) use lengths::{Lengths, MAX_CAPACITY, largest};
+pub(crate) use selections::Selections;

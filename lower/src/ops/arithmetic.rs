@@ -92,11 +92,6 @@ impl Builder {
     pub fn binary(&self, operation: ElementWiseOperation, a: Arg, b: Arg) -> Result<Value> {
         use ElementWiseOperation::*;
         let [mut a, mut b] = self.aligned(self.pair(a, b)?)?;
-        if matches!(operation, Sum | Sub)
-            && let Some(result) = self.add_to_1d_convolution(operation, [&a, &b])
-        {
-            return result;
-        }
         let neutral = match operation {
             Prod | Div => Some(1.0),
             // Adding zero to a float turns -0.0 into 0.0.

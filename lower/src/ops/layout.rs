@@ -6,10 +6,8 @@ use trtforge_tensor::{Dim, ShapeText, Tensor};
 use crate::value::Content;
 use crate::{Builder, Result, Value, invalid, require};
 
-/// How a shuffle's output is made from its input, kept so that a chain of shuffles becomes one
-/// layer.
-#[derive(Clone)]
-pub(crate) struct View {
+/// How a shuffle's output is made from its input, so that a chain of shuffles becomes one layer.
+struct View {
     base: Value,
     first: Vec<usize>,
     /// The new shape, and the permutation that is applied after the reshape.
@@ -44,10 +42,17 @@ fn with_placeholders(from: &[Dim], to: &[Dim]) -> Option<Vec<i64>> {
 
 impl Builder {
     fn view_of(&self, x: &Value) -> Option<View> {
-        let Content::Computed(id) = x.content else { return None };
-        let view = self.views.borrow().get(&id).cloned()?;
+        let (LayerKind::Shuffle(layer), mut inputs) = self.producer(x)? else { return None };
         // A cast between two types with one carrier adds no layer, so one tensor can have either type.
-        Some(View { base: view.base.relabelled(x.dtype), ..view })
+        let base = inputs.swap_remove(0).relabelled(x.dtype);
+        let first = layer.first.unwrap_or((0..base.rank()).collect());
+        let second = layer.second.unwrap_or((0..x.rank()).collect());
+        if layer.reshape == Reshape::Keep {
+            return Some(View { base, first: permuted(&first, &second), reshaped: None });
+        }
+        let mut shape = x.shape.to_vec();
+        second.iter().zip(x.shape()).for_each(|(&axis, dim)| shape[axis] = dim.clone());
+        Some(View { base, first, reshaped: Some((shape, second)) })
     }
 
     fn shuffle(&self, mut view: View) -> Result<Value> {
@@ -72,11 +77,10 @@ impl Builder {
         view.base = self.moved(&view.base)?.relabelled(view.base.dtype);
         let inputs: Vec<&Value> = [&view.base].into_iter().chain(&shape_input).collect();
         let mut result = self.layer(LayerKind::Shuffle(layer), &inputs)?;
-        if let Content::Computed(id) = result.content {
-            if let Some((shape, second)) = &view.reshaped {
-                result.shape = permuted(shape, second).into();
-            }
-            self.views.borrow_mut().insert(id, view);
+        // The rules infer less of a dimension that is spelled -1.
+        if let Some((id, (shape, second))) = result.tensor_id().zip(view.reshaped) {
+            result.shape = permuted(&shape, &second).into();
+            self.network_mut().tensors[id.index()].shape = result.shape.to_vec();
         }
         Ok(result)
     }
@@ -109,8 +113,8 @@ impl Builder {
             shape.iter().map(|dim| usize::try_from(dim.fixed()?).ok()).collect();
         if let (Some(tensor), Some(fixed)) = (x.constant(), fixed) {
             // Reshape a constant without a layer, so that weights of any type are not copied.
-            return match Tensor::from_bytes(x.dtype, fixed, tensor.bytes().clone()) {
-                Ok(tensor) => Ok(tensor.into()),
+            return match Tensor::size_in_bytes(x.dtype, &fixed) {
+                Ok(_) => Ok(tensor.reshaped(&fixed).into()),
                 Err(error) => invalid!("{error}"),
             };
         }

@@ -13,5 +13,4 @@ mod spatial;
 
 pub use arithmetic::Arg;
 pub use indexing::Span;
-pub(crate) use layout::View;
 pub(crate) use quantized::is_worth_compressing;

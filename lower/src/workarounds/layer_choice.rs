@@ -1,28 +1,10 @@
 //! Layers that the builder fails on in some uses. Converters ask first, and otherwise write the
 //! operator in simpler layers.
 
-use trtforge_layers::{
-    CausalMaskKind, ElementWiseOperation, InterpolationMode, LayerKind, Network, ParserVersion,
-    Release, SampleMode, Window,
-};
+use trtforge_layers::{InterpolationMode, LayerKind, ParserVersion, Release, Window};
 use trtforge_tensor::{Atom, DType, Dim};
 
-use crate::{Builder, Result, Value};
-
-/// Whether the network has a loop or conditional, and a layer that fails in such a network. The
-/// model must then be converted again with [`Builder::beside_regions`].
-pub fn fails_beside_regions(network: &Network) -> bool {
-    network.layers.iter().any(|layer| layer.kind.region().is_some())
-        && network.layers.iter().any(|layer| match &layer.kind {
-            LayerKind::Attention { causal, .. } => *causal != CausalMaskKind::None,
-            LayerKind::Resize(resize) => {
-                let [from, to] = [layer.inputs[0], Some(layer.outputs[0])]
-                    .map(|id| id.map_or(&[][..], |id| &network[id].shape));
-                resize_fails_after_region(resize.interpolation, from, to)
-            }
-            _ => false,
-        })
-}
+use crate::{Builder, Value};
 
 /// After a loop or conditional, a dynamic resize builds only if it is nearest or linear and changes
 /// only an image's height and width ("insert_point is not in bb").
@@ -52,16 +34,12 @@ impl Builder {
         if let Release::Parser(version) = self.lowering.release { Some(version) } else { None }
     }
 
-    /// An attention layer fails inside a loop or conditional, and can crash the builder beside one.
-    pub fn builds_attention(&self) -> bool {
-        !self.is_beside_regions
-    }
-
     /// Besides the fault after a loop or conditional, the builder treats a resize's output
     /// dimension as negative if it contains a minimum or maximum.
     pub fn builds_resize(&self, interpolation: InterpolationMode, x: &Value, to: &[Dim]) -> bool {
         let fails = to.iter().any(has_minimum_or_maximum)
-            || (self.is_beside_regions && resize_fails_after_region(interpolation, x.shape(), to));
+            || ((self.regions.get() > 0 || self.lowering.is_plain)
+                && resize_fails_after_region(interpolation, x.shape(), to));
         // The parser's table lists no cubic mode, and ONNX Runtime interpolates only images and volumes.
         let is_portable = interpolation == InterpolationMode::Nearest
             || (interpolation == InterpolationMode::Linear
@@ -79,39 +57,6 @@ impl Builder {
     pub fn builds_deconvolution(&self, window: &Window) -> bool {
         let is_unit = |steps: &[usize]| steps.iter().all(|&step| step <= 1);
         is_unit(&window.stride) || is_unit(&window.dilation) || !self.avoids_rtx_faults()
-    }
-
-    /// The builder takes a constant that is added to a 1D convolution for its bias. With a dynamic
-    /// shape it then fails if that is one number, expanded or not ("nbdims_bias"), or is shared
-    /// ("crds.size"). So the sum is made while the convolution's result is still an image.
-    pub(crate) fn add_to_1d_convolution(
-        &self,
-        operation: ElementWiseOperation,
-        pair: [&Value; 2],
-    ) -> Option<Result<Value>> {
-        let input_of = |x: &Value, is_it: fn(&LayerKind) -> bool| {
-            self.producer(x)
-                .filter(|(kind, _)| is_it(kind))
-                .map(|(_, mut inputs)| inputs.swap_remove(0))
-        };
-        let is_convolution = |x: &Value| {
-            let image = input_of(x.buffer(), |kind| matches!(kind, LayerKind::Shuffle(_)))?;
-            input_of(&image, |kind| {
-                matches!(kind, LayerKind::Convolution(_) | LayerKind::Deconvolution(_))
-            })
-        };
-        let is_dynamic_row = |x: &Value| x.rank() == 3 && x.ty().fixed_shape().is_none();
-        let side = pair.iter().position(|x| is_dynamic_row(x) && is_convolution(x).is_some())?;
-        let is_expansion = |kind: &LayerKind| matches!(kind, LayerKind::Slice(slice) if slice.outside == SampleMode::StrictBounds);
-        let number = input_of(pair[1 - side], is_expansion)
-            .filter(|x| x.volume() == 1 && pair[0].ty() == pair[1].ty());
-        let mut operands = pair;
-        operands[1 - side] = number.as_ref().unwrap_or(pair[1 - side]);
-        let as_images = || {
-            let [a, b] = operands.map(|x| self.unsqueeze(x, &[3]));
-            self.squeeze(&self.binary(operation, a?.into(), b?.into())?, &[3])
-        };
-        operands[1 - side].constant().is_some().then(as_images)
     }
 
     /// Some iterators over a cast tensor fail. Returns the tensor before the cast, whose slices can

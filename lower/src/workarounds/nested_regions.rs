@@ -8,7 +8,7 @@
 //! scope"), by no rule that we know. So the plainest lowering has loops and a Select in place of each.
 
 use rustc_hash::FxHashSet;
-use trtforge_layers::{LayerKind, TensorId, TripLimit};
+use trtforge_layers::{LayerKind, Nesting, TensorId, TripLimit};
 use trtforge_tensor::DType;
 
 use crate::{Branch, Result, Value, decline};
@@ -22,7 +22,7 @@ impl Branch<'_> {
     ) -> Result<([Vec<Value>; 2], bool)> {
         let b = self.builder;
         let layers = sides.each_ref().map(|results| self.layers_needed_by(results));
-        let blocker = |side: usize| self.with_inner_shape(&sides[side], &layers[side]);
+        let blocker = |side: usize| self.with_inner_shape(&sides[side]);
         if b.lowering.is_plain && blocker(0).or(blocker(1)).is_none() {
             let [then, otherwise] =
                 [0, 1].map(|side| self.in_loop(side == 0, &sides[side], &layers[side]));
@@ -45,13 +45,11 @@ impl Branch<'_> {
         Ok(([then?, otherwise?], false))
     }
 
-    /// A result whose shape these layers compute, so that it cannot be a loop's state.
-    fn with_inner_shape<'v>(&self, results: &'v [Value], layers: &[usize]) -> Option<&'v Value> {
-        let (inside, emitter) = (self.tensors_inside(layers), self.builder.emitter.borrow());
-        let is_inner = |symbol| emitter.origin(&symbol).is_none_or(|id| inside.contains(&id));
-        let computed = results
-            .iter()
-            .filter(|result| result.tensor_id().is_some_and(|id| inside.contains(&id)));
+    /// A result whose shape the branch computes, so that it cannot be a loop's state.
+    fn with_inner_shape<'v>(&self, results: &'v [Value]) -> Option<&'v Value> {
+        let (is_inside, emitter) = (self.inside(), self.builder.emitter.borrow());
+        let is_inner = |symbol| emitter.origin(&symbol).is_none_or(&is_inside);
+        let computed = results.iter().filter(|result| result.tensor_id().is_some_and(&is_inside));
         computed
             .into_iter()
             .find(|result| result.shape().iter().flat_map(|dim| dim.symbols()).any(is_inner))
@@ -59,7 +57,7 @@ impl Branch<'_> {
 
     /// Moves the layers of the branch that runs when the condition is `side` into a loop.
     fn in_loop(&self, side: bool, results: &[Value], layers: &[usize]) -> Result<Vec<Value>> {
-        let (b, inside) = (self.builder, self.tensors_inside(layers));
+        let (b, is_inside) = (self.builder, self.inside());
         let once = b.repeat();
         let is_taken = if side { self.condition.clone() } else { b.not(&self.condition)? };
         once.limit(TripLimit::Count, &b.cast(&is_taken, DType::Int32)?)?;
@@ -72,7 +70,7 @@ impl Branch<'_> {
             }
         }
         let through_loop = |result: &Value| {
-            if result.tensor_id().is_none_or(|id| !inside.contains(&id)) {
+            if result.tensor_id().is_none_or(|id| !is_inside(id)) {
                 return Ok(result.clone());
             }
             let state = once.recurrence(&b.full(result.shape(), result.dtype(), 0)?)?;
@@ -117,25 +115,9 @@ impl Branch<'_> {
         })
     }
 
-    /// The outputs of these layers that depend on the conditional's inputs.
-    fn tensors_inside(&self, layers: &[usize]) -> FxHashSet<TensorId> {
-        let network = &self.builder.emitter.borrow().network;
-        let (mut tensors, mut regions) = (FxHashSet::default(), FxHashSet::default());
-        regions.insert(self.region);
-        // A recurrence reads a later layer, so one pass is not enough.
-        loop {
-            let known = tensors.len() + regions.len();
-            for layer in layers.iter().map(|&index| &network.layers[index]) {
-                if layer.kind.region().is_some_and(|region| regions.contains(&region))
-                    || layer.inputs.iter().flatten().any(|id| tensors.contains(id))
-                {
-                    tensors.extend(&layer.outputs);
-                    regions.extend(layer.kind.region());
-                }
-            }
-            if tensors.len() + regions.len() == known {
-                return tensors;
-            }
-        }
+    /// Tells whether a tensor depends on the conditional's inputs.
+    fn inside(&self) -> impl Fn(TensorId) -> bool {
+        let (nesting, region) = (Nesting::of(&self.builder.network()), self.region);
+        move |id| nesting.regions(id).contains(&region)
     }
 }

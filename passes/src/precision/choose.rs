@@ -11,7 +11,7 @@ use trtforge_tensor::DType;
 
 use crate::precision::bounds::{Sizes, is_bounded};
 use crate::precision::scaling::{Evidence, Exponents, Operand, SMALLEST_NORMAL, Scaler};
-use crate::precision::{Held, Policy, needs};
+use crate::precision::{Policy, Scaling, needs};
 
 /// A lookup table with fewer elements is not worth the rounding error of 16 bits.
 const SMALLEST_TABLE: usize = 4096;
@@ -60,11 +60,11 @@ pub(crate) enum Choice {
 }
 
 impl Choice {
-    pub fn held(self) -> Held {
+    pub fn scaling(self) -> Scaling {
         use Reason::*;
         let exponents =
             if let Self::Narrow(exponents, _) = self { exponents } else { Exponents::default() };
-        Held {
+        Scaling {
             exponents: [0, 1].map(|index| exponents.of_input(index)),
             needs_digits: matches!(self, Self::Keep(Positions | Rounded | SmallValues)),
         }
@@ -106,8 +106,12 @@ struct Chooser<'c> {
 }
 
 pub(crate) fn choose(network: &Network, policy: &Policy, sizes: &Sizes) -> Vec<Choice> {
-    let operand =
-        Operand { size: Default::default(), held: None, is_constant: false, measured: None };
+    let operand = Operand {
+        size: Default::default(),
+        own_exponent: None,
+        is_constant: false,
+        measured: None,
+    };
     let of_input = Facts {
         class: Class::Plain,
         operand,
@@ -121,7 +125,7 @@ pub(crate) fn choose(network: &Network, policy: &Policy, sizes: &Sizes) -> Vec<C
         input.operand.size = sizes[port.tensor];
         input.operand.measured = policy.samples.inputs.get(&port.name).copied().map(f64::from);
         if policy.narrows_ports {
-            (input.class, input.operand.held) = (Class::Narrow, Some(0));
+            (input.class, input.operand.own_exponent) = (Class::Narrow, Some(0));
         }
     }
     let (needs, is_score) = (needs::float32_needs(network), needs::scores(network));
@@ -291,7 +295,7 @@ impl Chooser<'_> {
             };
             let operand = Operand {
                 size,
-                held: if let Choice::Narrow(exponents, _) = choice {
+                own_exponent: if let Choice::Narrow(exponents, _) = choice {
                     Some(exponents.result)
                 } else {
                     None

@@ -3,17 +3,18 @@
 mod bounds;
 mod choose;
 mod masks;
+mod narrow;
 mod needs;
 mod report;
-mod rewrite;
 mod scaling;
 
 use std::collections::{HashMap, HashSet};
 
-use trtforge_layers::{Network, TensorId};
+use trtforge_layers::Network;
 use trtforge_tensor::{DType, Tensor};
 
 pub use choose::Reason;
+pub(crate) use narrow::narrow;
 pub use report::Report;
 
 /// What a model's float inputs are taken to stay within, unless samples are larger. It covers
@@ -37,17 +38,14 @@ pub struct Policy {
     pub narrows_ports: bool,
 }
 
-/// What the choice of precisions has made of a layer.
+/// What the choice of types means for quantizing a layer.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Held {
+pub(crate) struct Scaling {
     /// Its first two operands are multiplied by these powers of two.
     pub exponents: [i32; 2],
     /// Whether it stays in float32 because rounding would change its readers' results.
     pub needs_digits: bool,
 }
-
-/// By each layer's first result.
-pub(crate) type Holdings = HashMap<TensorId, Held>;
 
 /// The largest finite values that calibration saw, by name.
 #[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
@@ -99,17 +97,5 @@ impl Policy {
     /// stay within their assumed size.
     pub fn bounds(&self, network: &Network) -> Vec<f64> {
         bounds::sizes(network, &|name| self.input_bound(name)).bounds()
-    }
-
-    pub(crate) fn apply(&self, network: &mut Network) -> (Report, Holdings) {
-        let sizes = bounds::sizes(network, &|name| self.input_bound(name));
-        let choices = choose::choose(network, self, &sizes);
-        let report = Report::of(network, self, &sizes, &choices);
-        let layers = network.layers.iter().zip(&choices);
-        let holdings = layers
-            .filter_map(|(layer, choice)| Some((*layer.outputs.first()?, choice.held())))
-            .collect();
-        rewrite::rewrite(network, self, &sizes, &choices);
-        (report, holdings)
     }
 }

@@ -43,7 +43,7 @@ impl Exponents {
 pub(crate) struct Operand {
     pub size: Size,
     /// The tensor's exponent, if it is in 16 bits already.
-    pub held: Option<i32>,
+    pub own_exponent: Option<i32>,
     pub is_constant: bool,
     /// The largest value that the tensor's node had on the calibration samples.
     pub measured: Option<f64>,
@@ -51,7 +51,7 @@ pub(crate) struct Operand {
 
 impl Operand {
     fn computed(size: Size, measured: Option<f64>) -> Self {
-        Self { size, held: None, is_constant: false, measured }
+        Self { size, own_exponent: None, is_constant: false, measured }
     }
 
     fn weights(tensor: &trtforge_tensor::Tensor) -> Self {
@@ -60,7 +60,7 @@ impl Operand {
 
     /// Whether reaching this exponent needs an extra layer.
     fn is_rescaled(&self, exponent: i32) -> bool {
-        !self.is_constant && exponent != self.held.unwrap_or(0)
+        !self.is_constant && exponent != self.own_exponent.unwrap_or(0)
     }
 }
 
@@ -115,13 +115,15 @@ impl Scaler<'_> {
             && usual_peak * ESTIMATE_MARGIN <= limit
             && samples_fit != Some(false);
         let is_measured = accepts == Evidence::Samples && samples_fit == Some(true);
-        x.held == Some(exponent) || is_proven || (exponent == 0 && (is_estimated || is_measured))
+        x.own_exponent == Some(exponent)
+            || is_proven
+            || (exponent == 0 && (is_estimated || is_measured))
     }
 
     fn fits(&self, x: &Operand, exponent: i32) -> bool {
         let smallest = if x.is_constant { SMALLEST_NORMAL } else { SMALLEST_USUAL };
         let keeps_digits = x.size.bound == 0.0
-            || x.held == Some(exponent)
+            || x.own_exponent == Some(exponent)
             || x.size.usual.min(x.size.bound) * 2f64.powi(exponent) >= smallest
             || (self.accepts == Evidence::Samples
                 && exponent == 0
@@ -132,7 +134,11 @@ impl Scaler<'_> {
     /// The exponents that fit, the cheapest first.
     fn choices(&self, x: &Operand) -> Vec<i32> {
         let by_distance = (0..=LARGEST_EXPONENT).flat_map(|distance| [distance, -distance]).skip(1);
-        x.held.into_iter().chain(by_distance).filter(|&exponent| self.fits(x, exponent)).collect()
+        x.own_exponent
+            .into_iter()
+            .chain(by_distance)
+            .filter(|&exponent| self.fits(x, exponent))
+            .collect()
     }
 
     fn input(&self, index: usize) -> Option<Operand> {
@@ -166,13 +172,13 @@ impl Scaler<'_> {
                 self.choices(&self.input(0)?).first().copied().map(Exponents::all)
             }
             ElementWise(Div) => {
-                let exponent = self.input(0)?.held.unwrap_or(0);
+                let exponent = self.input(0)?.own_exponent.unwrap_or(0);
                 let fits = self.fits(&self.input(0)?, exponent) && self.fits(&self.input(1)?, 0);
                 let exponents = Exponents { operands: [exponent, 0, 0], result: exponent };
                 (fits && self.fits(&self.result()?, exponent)).then_some(exponents)
             }
             kind => {
-                let exponent = inputs().find_map(|x| x.held).unwrap_or(0);
+                let exponent = inputs().find_map(|x| x.own_exponent).unwrap_or(0);
                 let is_small_enough = |x: Operand| {
                     !x.is_rescaled(exponent) && self.stays_below(&x, exponent, LARGEST)
                 };
@@ -193,7 +199,7 @@ impl Scaler<'_> {
     fn product(&self, [a, b]: [Operand; 2], may_rescale: bool) -> Option<Exponents> {
         let result = self.result()?;
         let of = |x: i32, y: i32| Exponents { operands: [x, y, 0], result: x + y };
-        if [a, b].iter().all(|x| x.held.unwrap_or(0) == 0)
+        if [a, b].iter().all(|x| x.own_exponent.unwrap_or(0) == 0)
             && [a, b, result].iter().all(|x| self.fits(x, 0))
         {
             return Some(of(0, 0));

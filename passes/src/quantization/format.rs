@@ -80,7 +80,7 @@ impl Format {
 }
 
 impl Scheme {
-    pub(super) const INT8_WEIGHTS: Self = Self { format: Format::Int8, has_activations: false };
+    pub(crate) const INT8_WEIGHTS: Self = Self { format: Format::Int8, has_activations: false };
 
     /// The scheme for a layer that this one harms too much. After the last comes float16.
     pub(super) fn wider(self) -> Option<Self> {

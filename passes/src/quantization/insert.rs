@@ -1,16 +1,15 @@
 //! Puts a plan's quantized weights, and Quantize and Dequantize layers, into a network.
 
-use rustc_hash::{FxHashMap, FxHashSet};
-use trtforge_layers::ElementWiseOperation::{self, Prod, Sub, Sum};
-use trtforge_layers::{GatherMode, Layer, LayerKind, MatrixOperation, Network, Release, TensorId};
-use trtforge_tensor::{DType, Dim, Tensor};
+use rustc_hash::FxHashMap;
+use trtforge_layers::{ElementWiseOperation, GatherMode, Network, Release, TensorId};
 
 use super::plan::{Activations, Quantized};
 use super::sites::Role;
 use super::{Format, Plan, Site, Sites};
-use crate::Options;
-use crate::edit::Editor;
-use crate::precision::{Held, Holdings};
+use crate::PassError;
+use crate::precision::Scaling;
+use crate::rewrite::Graph;
+use crate::rewrite::prelude::*;
 
 /// Float16's smallest number, to which a smaller scale is raised.
 const SMALLEST_SCALE: f32 = 1.0 / (1 << 24) as f32;
@@ -18,119 +17,135 @@ const SMALLEST_SCALE: f32 = 1.0 / (1 << 24) as f32;
 const SMALLEST_LEADING_SCALE: f32 = 64.0 * SMALLEST_SCALE;
 
 impl Sites {
-    /// Quantizes a network in its own types, to measure what that costs.
-    pub fn simulate(&self, network: &mut Network, plan: &Plan) {
-        self.insert(network, plan, &Holdings::default(), &Options::default());
-    }
-
-    /// The tensors in loops that several sites read. The builder fails to merge such matmuls if it
-    /// sees that their weights alone are quantized, so zeros are added to those.
-    fn siblings_in_loops(&self, network: &Network) -> FxHashSet<TensorId> {
-        let mut inside = FxHashSet::<TensorId>::default();
-        for layer in network
-            .layers
-            .iter()
-            .filter(|layer| !matches!(layer.kind, LayerKind::LoopOutput { .. }))
-        {
-            let starts =
-                matches!(layer.kind, LayerKind::Recurrence(_) | LayerKind::Iterator { .. });
-            if starts || layer.inputs.iter().flatten().any(|id| inside.contains(id)) {
-                inside.extend(&layer.outputs);
-            }
-        }
-        let mut read = FxHashSet::default();
-        let is_inside = |site: &&Site| inside.contains(&site.result);
-        self.0
-            .iter()
-            .filter(is_inside)
-            .map(|site| site.input)
-            .filter(|&id| !read.insert(id))
-            .collect()
-    }
-
-    /// `holdings` tells what the choice of precisions has made of each site.
-    pub(crate) fn insert(
+    /// Quantizes the network of these sites in its own types, to measure what that costs.
+    pub fn simulate(
         &self,
         network: &mut Network,
         plan: &Plan,
-        holdings: &Holdings,
-        options: &Options,
-    ) -> bool {
-        let sites: FxHashMap<_, _> =
-            self.0.iter().filter_map(|site| Some((site.result, (site, plan.get(site)?)))).collect();
-        let is_of_interest = |layer: &Layer| {
-            layer.kind == LayerKind::ElementWise(Sum)
-                || layer.outputs.first().is_some_and(|id| sites.contains_key(id))
-        };
-        let in_loops = self.siblings_in_loops(network);
-        let mut inputs = FxHashMap::default();
-        Editor::new(network).replace_layers(is_of_interest, |editor, layer| {
-            let Some(&(site, quantized)) = sites.get(&layer.outputs[0]) else {
-                return skip_connection(editor, layer, &inputs);
-            };
-            let held = holdings.get(&site.result).copied().unwrap_or_default();
-            let dtype = editor.network[site.result].dtype;
-            let hides_weights = options.is_plain || in_loops.contains(&site.input);
-            let mut writer =
-                Writer { editor, site, quantized, held, dtype, scale_type: dtype, hides_weights };
-            // The builder warns of each 16-bit scale of a convolution. ONNX ties a scale's type to the result's.
-            let is_convolution = matches!(site.role, Role::Convolution { .. });
-            if (is_convolution || !writer.are_scales_in_range())
-                && !matches!(options.target.release, Release::Parser(_))
-            {
-                writer.scale_type = DType::Float32;
-            }
-            (writer.are_scales_in_range() && (plan.is_measured || !held.needs_digits))
-                .then(|| writer.layer(layer, &mut inputs))
-        })
+    ) -> std::result::Result<(), PassError> {
+        let mut quantizer = Quantizer::new(self, plan, Release::default());
+        let quantize = rule("quantize", Pattern::Any, |m, b| {
+            Ok(quantizer.replace(m, b, &m.layer, Scaling::default())?.unwrap_or(m.result.clone()))
+        });
+        Graph::rewrite(network, "precision", [quantize]).map(drop)
     }
 }
 
-/// An activation after its Quantize and Dequantize layers.
-struct Input<'p> {
-    tensor: TensorId,
-    activations: &'p Activations,
+pub(crate) struct Quantizer<'p> {
+    /// By the index of the layer.
+    sites: FxHashMap<usize, (Site, &'p Quantized)>,
+    is_measured: bool,
+    release: Release,
+    /// For each input of a convolution, the same after its Quantize and Dequantize layers.
+    convolved: FxHashMap<TensorId, (Value, &'p Activations)>,
 }
 
-/// By the float tensor, and by whether convolutions read it.
-type Inputs<'p> = FxHashMap<(TensorId, bool), Input<'p>>;
+impl<'p> Quantizer<'p> {
+    pub fn new(sites: &Sites, plan: &'p Plan, release: Release) -> Self {
+        let sites =
+            sites.0.iter().filter_map(|site| Some((site.layer, (site.clone(), plan.get(site)?))));
+        Self {
+            sites: sites.collect(),
+            is_measured: plan.is_measured,
+            release,
+            convolved: FxHashMap::default(),
+        }
+    }
 
-/// A residual sum reads the quantized tensor that its block's convolutions read. TensorRT then fuses
-/// the sum, and writes no float copy of that tensor.
-fn skip_connection(editor: &mut Editor, sum: &Layer, inputs: &Inputs) -> Option<TensorId> {
-    let &[Some(a), Some(b)] = &sum.inputs[..] else { return None };
-    let is_convolved = |id| {
-        editor.producer(id).is_some_and(|layer| matches!(layer.kind, LayerKind::Convolution(_)))
-    };
-    let skip = |place: usize, x, other| {
-        Some((place, inputs.get(&(x, true)).filter(|_| is_convolved(other))?))
-    };
-    let (place, Input { tensor, activations }) = skip(0, a, b).or_else(|| skip(1, b, a))?;
-    let restored = match &activations.factors {
-        Some(factors) => by_channel(
-            editor,
-            Prod,
-            *tensor,
-            1,
-            factors.iter().map(|factor| factor.recip()).collect(),
-        ),
-        None => *tensor,
-    };
-    Some(editor.repeat(sum, place, restored))
+    /// The quantized form of the matched layer, if it has one. `layer` is that layer in its chosen type.
+    pub fn replace(
+        &mut self,
+        m: &Match,
+        b: &Builder,
+        layer: &Layer,
+        scaling: Scaling,
+    ) -> Result<Option<Value>> {
+        let Some((site, quantized)) = self.sites.get(&m.index) else {
+            return self.skip_connection(m, b, layer);
+        };
+        let dtype = m.graph.input(layer, 0).dtype();
+        let [first, second] = scaling.exponents;
+        let exponents = if site.role == Role::Table { [0, first] } else { [first, second] };
+        let mut writer = Writer { b, site, quantized, exponents, dtype, scale_type: dtype };
+        // The builder warns of each 16-bit scale of a convolution. ONNX ties a scale's type to the result's.
+        let is_convolution = matches!(site.role, Role::Convolution { .. });
+        if (is_convolution || !writer.are_scales_in_range())
+            && !matches!(self.release, Release::Parser(_))
+        {
+            writer.scale_type = DType::Float32;
+        }
+        if !writer.are_scales_in_range() || (scaling.needs_digits && !self.is_measured) {
+            return Ok(None);
+        }
+        let (first, terms) = (
+            m.graph.input(layer, 0),
+            times_power_of_two(&quantized.bias_correction, exponents.iter().sum()),
+        );
+        Ok(Some(match layer.kind.clone() {
+            LayerKind::Convolution(mut convolution) => {
+                let x = writer.activation(first.clone())?;
+                self.convolved.extend(
+                    first
+                        .tensor_id()
+                        .zip(quantized.activations.as_ref().map(|known| (x.clone(), known))),
+                );
+                let shape = [
+                    &[site.width, site.channels() / convolution.groups],
+                    &convolution.window.size[..],
+                ]
+                .concat();
+                convolution.kernel = None;
+                if let Some(bias) = convolution.bias.as_mut().filter(|_| !terms.is_empty()) {
+                    let sums =
+                        bias.to_f32().iter().zip(&terms).map(|(bias, term)| bias + term).collect();
+                    *bias = Tensor::from_f32(bias.dtype(), bias.shape(), sums);
+                }
+                let kind = LayerKind::Convolution(convolution);
+                b.like(&Layer { kind, ..layer.clone() }, &[(0, &x), (1, &writer.weights(&shape)?)])?
+            }
+            LayerKind::MatrixMultiply(..) => writer.matmul(m, first, terms)?,
+            _ if quantized.is_width_first => {
+                b.like(layer, &[(0, &writer.weights(quantized.codes.shape())?)])?
+            }
+            _ => {
+                let kind = LayerKind::Gather { mode: GatherMode::Default, axis: 1, batch_dims: 0 };
+                let columns = b.emit(
+                    kind,
+                    &[&writer.weights(quantized.codes.shape())?, &m.graph.input(layer, 1)],
+                )?;
+                b.move_axis(&columns, 0, columns.rank() - 1)?
+            }
+        }))
+    }
+
+    /// A residual sum reads the quantized tensor that its block's convolutions read. TensorRT then fuses
+    /// the sum, and writes no float copy of that tensor.
+    fn skip_connection(&self, m: &Match, b: &Builder, sum: &Layer) -> Result<Option<Value>> {
+        let skip = |place: usize| {
+            let other = m.graph.producer(&m.graph.input(sum, 1 - place))?;
+            let quantized = self.convolved.get(&sum.inputs[place]?)?;
+            matches!(other.kind, LayerKind::Convolution(_)).then_some((place, quantized))
+        };
+        let found = (sum.kind == LayerKind::ElementWise(Sum)).then(|| skip(0).or_else(|| skip(1)));
+        let Some((place, (x, activations))) = found.flatten() else { return Ok(None) };
+        let inverses = activations.factors.iter().flatten().map(|factor| factor.recip()).collect();
+        b.like(sum, &[(place, &by_channel(b, Prod, x.clone(), 1, inverses)?)]).map(Some)
+    }
 }
 
-/// Combines each channel along an axis with its number.
+/// Combines each channel along an axis with its number, if there are any.
 fn by_channel(
-    editor: &mut Editor,
+    b: &Builder,
     operation: ElementWiseOperation,
-    x: TensorId,
+    x: Value,
     axis: usize,
     numbers: Vec<f32>,
-) -> TensorId {
-    let mut shape = vec![1; editor.shape(x).len()];
-    shape[axis] = numbers.len();
-    let numbers = editor.constant(Tensor::from_f32(editor.network[x].dtype, &shape, numbers));
-    editor.add(LayerKind::ElementWise(operation), &[x, numbers])
+) -> Result<Value> {
+    if numbers.is_empty() {
+        return Ok(x);
+    }
+    let numbers = b.along(&Tensor::vector(numbers).cast(x.dtype()).into(), axis, x.rank())?;
+    b.emit(LayerKind::ElementWise(operation), &[&x, &numbers])
 }
 
 fn times_power_of_two(numbers: &[f32], exponent: i32) -> Vec<f32> {
@@ -138,24 +153,18 @@ fn times_power_of_two(numbers: &[f32], exponent: i32) -> Vec<f32> {
 }
 
 /// Writes one site's layers.
-struct Writer<'w, 'n, 'p> {
-    editor: &'w mut Editor<'n>,
+struct Writer<'w> {
+    b: &'w Builder,
     site: &'w Site,
-    quantized: &'p Quantized,
-    held: Held,
+    quantized: &'w Quantized,
+    /// The activation and the weights are multiplied by these powers of two.
+    exponents: [i32; 2],
     /// The type that the layer computes in.
     dtype: DType,
     scale_type: DType,
-    /// See [`Sites::siblings_in_loops`].
-    hides_weights: bool,
 }
 
-impl<'p> Writer<'_, '_, 'p> {
-    fn exponents(&self) -> [i32; 2] {
-        let [first, second] = self.held.exponents;
-        if self.site.role == Role::Table { [0, first] } else { [first, second] }
-    }
-
+impl Writer<'_> {
     fn are_scales_in_range(&self) -> bool {
         let Quantized { scales, unit, activations, .. } = self.quantized;
         let leading = unit.unwrap_or_else(|| scales.to_f32().iter().copied().fold(0.0, f32::max));
@@ -163,36 +172,35 @@ impl<'p> Writer<'_, '_, 'p> {
         let fits = |(scale, exponent): (Option<f32>, i32)| {
             scale.is_none_or(|scale| scale * 2f32.powi(exponent) >= SMALLEST_LEADING_SCALE)
         };
-        self.scale_type != DType::Float16 || scales.into_iter().zip(self.exponents()).all(fits)
+        self.scale_type != DType::Float16 || scales.into_iter().zip(self.exponents).all(fits)
     }
 
-    fn scales(&mut self, shape: &[usize], scales: &[f32], exponent: i32) -> TensorId {
-        let (factor, smallest) = (
-            2f32.powi(exponent),
-            if self.scale_type == DType::Float16 { SMALLEST_SCALE } else { 0.0 },
-        );
-        let scales = scales.iter().map(|scale| (scale * factor).max(smallest)).collect();
-        self.editor.constant(Tensor::from_f32(self.scale_type, shape, scales))
+    fn scales(&self, shape: &[usize], scales: &[f32], exponent: i32) -> Value {
+        let smallest = if self.scale_type == DType::Float16 { SMALLEST_SCALE } else { 0.0 };
+        let scales =
+            scales.iter().map(|scale| (scale * 2f32.powi(exponent)).max(smallest)).collect();
+        Tensor::from_f32(self.scale_type, shape, scales).into()
     }
 
-    fn dequantize(&mut self, x: TensorId, scales: TensorId, axis: Option<usize>) -> TensorId {
-        self.editor.add(LayerKind::Dequantize { axis, to: self.dtype }, &[x, scales])
+    fn dequantize(&self, x: &Value, scales: &Value, axis: Option<usize>) -> Result<Value> {
+        self.b.emit(LayerKind::Dequantize { axis, to: self.dtype }, &[x, scales])
     }
 
-    /// Each site gets layers of its own, which the builder needs. It stores equal constants once.
-    fn weights(&mut self, shape: &[usize]) -> TensorId {
+    fn weights(&self, shape: &[usize]) -> Result<Value> {
         let Quantized { scheme, is_width_first, codes, scales, unit, .. } = self.quantized;
-        let (exponent, depth_axis) = (self.exponents()[1], usize::from(*is_width_first));
+        let (exponent, depth_axis) = (self.exponents[1], usize::from(*is_width_first));
         let (scales, axis) = match (unit, scheme.format.block()) {
             (Some(unit), _) => {
                 let multiples = scales.to_f32().iter().map(|scale| scale / unit).collect();
-                let multiples = self.editor.constant(Tensor::from_f32(
-                    DType::Float8E4M3Fn,
-                    scales.shape(),
-                    multiples,
-                ));
-                let unit = self.scales(&[], &[*unit], exponent);
-                (self.dequantize(multiples, unit, None), depth_axis)
+                let multiples = Tensor::from_f32(DType::Float8E4M3Fn, scales.shape(), multiples);
+                (
+                    self.dequantize(
+                        &multiples.into(),
+                        &self.scales(&[], &[*unit], exponent),
+                        None,
+                    )?,
+                    depth_axis,
+                )
             }
             (None, Some(_)) => {
                 (self.scales(scales.shape(), &scales.to_f32(), exponent), depth_axis)
@@ -201,121 +209,51 @@ impl<'p> Writer<'_, '_, 'p> {
                 (self.scales(&[scales.len()], &scales.to_f32(), exponent), 1 - depth_axis)
             }
         };
-        let codes = self.editor.constant(codes.reshaped(shape));
-        self.dequantize(codes, scales, Some(axis))
+        self.dequantize(&codes.reshaped(shape).into(), &scales, Some(axis))
     }
 
-    fn activation(&mut self, x: TensorId, inputs: &mut Inputs<'p>) -> TensorId {
-        let Some(activations) = &self.quantized.activations else { return x };
-        let key = (x, self.site.role != Role::Matmul);
-        if let Some(input) = inputs.get(&key).filter(|input| input.activations == activations) {
-            return input.tensor;
-        }
-        let (axis, format) = (self.site.channel_axis(), self.quantized.scheme.format);
-        let offsets = activations
-            .offsets
-            .as_deref()
-            .map(|offsets| times_power_of_two(offsets, self.exponents()[0]));
-        let x = offsets.map_or(x, |offsets| by_channel(self.editor, Sub, x, axis, offsets));
-        let x = activations
-            .factors
-            .clone()
-            .map_or(x, |factors| by_channel(self.editor, Prod, x, axis, factors));
-        let scale = self.scales(&[], &[activations.scale], self.exponents()[0]);
-        let tensor = if format == Format::Nvfp4 {
-            // The layer takes at most three axes, and the builder fails on some that are dynamic.
-            let rows = self.editor.as_matrix(x);
-            let results = self
-                .editor
-                .add_with_outputs(LayerKind::DynamicQuantize { axis: 1 }, &[rows, scale]);
-            let scales = self.dequantize(results[1], scale, None);
-            self.dequantize(results[0], scales, Some(1))
-        } else {
-            let codes = self
-                .editor
-                .add(LayerKind::Quantize { axis: None, to: format.dtype() }, &[x, scale]);
-            self.dequantize(codes, scale, None)
+    fn activation(&self, x: Value) -> Result<Value> {
+        let Some(Activations { offsets, factors, scale }) = &self.quantized.activations else {
+            return Ok(x);
         };
-        inputs.insert(key, Input { tensor, activations });
-        tensor
+        let (b, axis, format) = (self.b, self.site.channel_axis(), self.quantized.scheme.format);
+        let offsets = times_power_of_two(offsets.as_deref().unwrap_or_default(), self.exponents[0]);
+        let x = by_channel(
+            b,
+            Prod,
+            by_channel(b, Sub, x, axis, offsets)?,
+            axis,
+            factors.clone().unwrap_or_default(),
+        )?;
+        let scale = self.scales(&[], &[*scale], self.exponents[0]);
+        if format != Format::Nvfp4 {
+            let codes =
+                b.emit(LayerKind::Quantize { axis: None, to: format.dtype() }, &[&x, &scale])?;
+            return self.dequantize(&codes, &scale, None);
+        }
+        // The layer takes at most three axes, and the builder fails on some that are dynamic.
+        let rows = b.merge_axes(&x, 0..x.rank() - 1)?;
+        let results = b.emit_outputs(LayerKind::DynamicQuantize { axis: 1 }, &[&rows, &scale])?;
+        self.dequantize(&results[0], &self.dequantize(&results[1], &scale, None)?, Some(1))
     }
 
-    fn layer(&mut self, layer: &Layer, inputs: &mut Inputs<'p>) -> TensorId {
-        let (matrix, first) =
-            (self.quantized.codes.shape(), layer.inputs[0].expect("it is required"));
-        let terms =
-            times_power_of_two(&self.quantized.bias_correction, self.exponents().iter().sum());
-        let (kind, operands) = match layer.kind.clone() {
-            LayerKind::Convolution(mut convolution) => {
-                let channels = self.site.channels() / convolution.groups;
-                let shape = [&[self.site.width, channels], &convolution.window.size[..]].concat();
-                convolution.kernel = None;
-                if let Some(bias) = convolution.bias.as_mut().filter(|_| !terms.is_empty()) {
-                    let sums =
-                        bias.to_f32().iter().zip(&terms).map(|(bias, term)| bias + term).collect();
-                    *bias = Tensor::from_f32(bias.dtype(), bias.shape(), sums);
-                }
-                (
-                    LayerKind::Convolution(convolution),
-                    [self.activation(first, inputs), self.weights(&shape)],
-                )
-            }
-            LayerKind::MatrixMultiply(..) => return self.matmul(first, terms, inputs),
-            gather if self.quantized.is_width_first => {
-                (gather, [self.weights(matrix), self.site.input])
-            }
-            _ => {
-                let kind = LayerKind::Gather { mode: GatherMode::Default, axis: 1, batch_dims: 0 };
-                let table = self.weights(matrix);
-                let columns = self.editor.add(kind, &[table, self.site.input]);
-                let order: Vec<_> = (1..self.editor.shape(columns).len()).chain([0]).collect();
-                return self.editor.transpose(columns, &order);
-            }
-        };
-        let ty = self.editor.network[layer.outputs[0]].clone();
-        self.editor.add_typed(kind, operands.map(Some).into(), ty)
-    }
-
-    fn matmul(&mut self, x: TensorId, terms: Vec<f32>, inputs: &mut Inputs<'p>) -> TensorId {
-        let (matrix, x) = (self.quantized.codes.shape(), self.activation(x, inputs));
-        let (mut weights, rank) = (self.weights(matrix), self.editor.shape(x).len());
-        if self.hides_weights && self.quantized.activations.is_none() {
-            let zeros = vec![0.0; matrix[1]];
-            weights = by_channel(self.editor, Sum, weights, 1, zeros);
-        }
-        if rank > 2 {
-            let dims: Vec<_> =
-                vec![1; rank - 2].iter().chain(matrix).map(|&length| Dim::from(length)).collect();
-            weights = self.editor.reshape(weights, &dims, None);
-        }
+    fn matmul(&self, m: &Match, x: Value, mut terms: Vec<f32>) -> Result<Value> {
+        let (b, x) = (self.b, self.activation(x)?);
+        let weights = b.with_rank(&self.weights(self.quantized.codes.shape())?, x.rank())?;
         let right = if self.quantized.is_width_first {
             MatrixOperation::Transpose
         } else {
             MatrixOperation::None
         };
-        let mut result =
-            self.editor.add(LayerKind::MatrixMultiply(MatrixOperation::None, right), &[x, weights]);
-        let shape = self.editor.shape(self.site.result).to_vec();
-        if shape.len() > rank {
-            result = self.editor.reshape(result, &shape, None);
-        }
-        if !terms.is_empty() && self.takes_a_term() {
-            result = by_channel(self.editor, Sum, result, shape.len() - 1, terms);
-        }
-        result
-    }
-
-    /// A matmul with no bias gets one only for offsets. A small correction is not worth it.
-    fn takes_a_term(&self) -> bool {
-        let next = self
-            .editor
-            .sole_reader(self.site.result)
-            .filter(|next| next.kind == LayerKind::ElementWise(Sum));
-        next.is_some_and(|sum| self.editor.with_constant(sum).is_some())
-            || self
-                .quantized
-                .activations
-                .as_ref()
-                .is_some_and(|activations| activations.offsets.is_some())
+        let product =
+            b.emit(LayerKind::MatrixMultiply(MatrixOperation::None, right), &[&x, &weights])?;
+        // A matmul with no bias gets one only for offsets. A small correction is not worth it.
+        let next =
+            m.graph.sole_reader(&m.result).filter(|next| next.kind == LayerKind::ElementWise(Sum));
+        let has_bias = next.is_some_and(|sum| m.graph.with_constant(&sum).is_some());
+        let has_offsets =
+            self.quantized.activations.as_ref().is_some_and(|known| known.offsets.is_some());
+        terms.retain(|_| has_bias || has_offsets);
+        by_channel(b, Sum, b.reshape(&product, m.result.shape())?, m.result.rank() - 1, terms)
     }
 }

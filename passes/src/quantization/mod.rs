@@ -16,6 +16,7 @@ mod statistics;
 
 pub use format::{Format, Scheme};
 pub use groups::{Candidate, Group};
+pub(crate) use insert::Quantizer;
 pub use plan::Plan;
 pub use sites::{Site, Sites};
 pub use statistics::Statistics;

@@ -5,7 +5,7 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::mem::ManuallyDrop;
 use std::os::fd::{FromRawFd, RawFd};
 use std::os::unix::net::UnixStream;
@@ -17,7 +17,7 @@ use trtforge_logger::Severity;
 use trtforge_tensor::Tensor;
 use trtforge_tensorrt::{EngineBuilder, Progress};
 
-use super::protocol::{Event, Failure, Order, WORKER_VARIABLE, Weights, receive, send};
+use super::protocol::{Event, Failure, Order, WORKER_VARIABLE, WeightPlace, receive, send};
 
 /// Run by the loader, so that a program which uses the library needs no code of its own for this.
 #[used]
@@ -107,7 +107,7 @@ fn build(driver: &Arc<Driver>) -> Result<u64, Failure> {
         _ => Failure::Unable(format!("the builder's process got no network: {error}")),
     };
     let Order { outline, weights, options, plan } = receive(&driver.socket).map_err(unreceived)?;
-    let weights = load_weights(&outline, &weights, &driver.socket).map_err(unreceived)?;
+    let weights = map_weights(&outline, &weights).map_err(unreceived)?;
     // Neither is freed, as the process ends sooner without that.
     let network = ManuallyDrop::new(outline.into_network(weights));
     let definition = ManuallyDrop::new(builder.define(&network)?);
@@ -117,29 +117,15 @@ fn build(driver: &Arc<Driver>) -> Result<u64, Failure> {
     Ok(output.written)
 }
 
-fn load_weights(
-    outline: &Outline,
-    places: &[Weights],
-    mut socket: &UnixStream,
-) -> io::Result<Vec<Tensor>> {
+fn map_weights(outline: &Outline, places: &[WeightPlace]) -> io::Result<Vec<Tensor>> {
     let (mut maps, mut tensors) = (HashMap::<RawFd, Bytes>::new(), Vec::new());
-    for ((dtype, shape), &place) in outline.weights.iter().zip(places) {
+    for ((dtype, shape), &(file, offset)) in outline.weights.iter().zip(places) {
         let size = Tensor::size_in_bytes(*dtype, shape).map_err(io::Error::other)?;
-        let bytes = match place {
-            Weights::Mapped(file, offset) => {
-                if let Entry::Vacant(entry) = maps.entry(file) {
-                    entry.insert(trtforge_formats::map_private_file(&inherited(file))?);
-                }
-                let map = Some(&maps[&file]).filter(|map| offset + size <= map.len());
-                map.ok_or(io::ErrorKind::UnexpectedEof)?.slice(offset..offset + size)
-            }
-            Weights::Sent => {
-                let mut bytes = Vec::new();
-                bytes.try_reserve_exact(size)?;
-                (&mut socket).take(size as u64).read_to_end(&mut bytes)?;
-                bytes.into()
-            }
-        };
+        if let Entry::Vacant(entry) = maps.entry(file) {
+            entry.insert(trtforge_formats::map_private_file(&inherited(file))?);
+        }
+        let map = Some(&maps[&file]).filter(|map| offset + size <= map.len());
+        let bytes = map.ok_or(io::ErrorKind::UnexpectedEof)?.slice(offset..offset + size);
         tensors.push(Tensor::from_bytes(*dtype, shape.clone(), bytes).map_err(io::Error::other)?);
     }
     Ok(tensors)

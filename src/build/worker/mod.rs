@@ -4,31 +4,32 @@
 mod child;
 mod protocol;
 mod spawn;
+mod weights;
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::{self, BufReader, ErrorKind, Read, Write};
+use std::io::{self, BufReader, ErrorKind, Read};
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
 use std::process::{Child, ExitStatus};
 use std::time::{Duration, Instant};
 
 use nix::sys::memfd::{MFdFlags, memfd_create};
-use trtforge_formats::{MappedFile, file_behind, map_private_file};
+use trtforge_formats::map_private_file;
 use trtforge_layers::Network;
 use trtforge_logger::Severity;
 use trtforge_tensorrt::{BuildLog, BuildOptions, Library};
 
 pub(super) use protocol::Failure;
-use protocol::{Event, Order, Weights, receive, send};
+use protocol::{Event, Order, receive, send};
+use weights::WeightFiles;
 
 use crate::files::occupy_standard_descriptors;
 use crate::{Error, Observer, Progress, Result, Stage};
 
 const CANCELLATION_INTERVAL: Duration = Duration::from_millis(100);
-/// A model can have a file for each weight, and a process only so many descriptors.
-const MOST_INHERITED_FILES: usize = 256;
 /// Of what the process prints, this many of the last lines go into an error.
 const LAST_LINES: usize = 3;
 
@@ -53,20 +54,30 @@ pub(super) fn memory_file() -> io::Result<File> {
     Ok(memfd_create("trtforge", MFdFlags::MFD_CLOEXEC)?.into())
 }
 
-/// Builds a network, and writes its plan to `plan`. `gpu` is the number of the current GPU. The
-/// inner error is TensorRT's failure.
+/// Builds a network, and writes its plan to `plan`. `gpu` is the number of the current GPU, and `folder`
+/// has room for the weights. The inner error is TensorRT's failure.
 pub(super) fn build(
     network: &Network,
     options: &BuildOptions,
     gpu: usize,
     plan: Option<&File>,
+    folder: &Path,
     observer: &dyn Observer,
 ) -> Result<std::result::Result<Built, Failure>> {
     let unstarted = |error| {
         Error::Unavailable(format!("cannot start a process for TensorRT's builder: {error}"))
     };
     occupy_standard_descriptors().map_err(unstarted)?;
-    let (library, (files, weights)) = (Library::load()?, locate_weights(network));
+    let (library, begun) = (Library::load()?, Instant::now());
+    let made = observer.measure(Stage::Convert, || WeightFiles::of(network, folder, observer));
+    let (WeightFiles { files, places }, making) = match made {
+        Ok(files) => (files, begun.elapsed()),
+        Err(error) => {
+            return Ok(Err(Failure::OutOfMemory(format!(
+                "there is no room for the weights: {error}"
+            ))));
+        }
+    };
     let start = || -> io::Result<_> {
         let ((ours, theirs), printed) = (UnixStream::pair()?, memory_file()?);
         ours.set_read_timeout(Some(CANCELLATION_INTERVAL))?;
@@ -88,13 +99,13 @@ pub(super) fn build(
     observer.progress(Progress::Started);
     let order = || Order {
         outline: network.outline(),
-        weights,
+        weights: places,
         options: options.clone(),
         plan: plan.map(AsRawFd::as_raw_fd),
     };
-    let outcome = worker.follow(network, order);
+    let outcome = worker.follow(order);
     let outcome = outcome.map(|times| Built {
-        times,
+        times: Times { define: making + times.define, ..times },
         timings: worker.timings.take(),
         log: std::mem::take(&mut worker.log),
         plan_bytes: worker.plan_bytes,
@@ -102,21 +113,6 @@ pub(super) fn build(
     drop(worker);
     observer.progress(Progress::Finished);
     if observer.is_cancelled() { Err(Error::Cancelled) } else { Ok(outcome) }
-}
-
-/// Weights that are still mapped from the model's files are not copied: the process maps those files too.
-fn locate_weights(network: &Network) -> (Vec<File>, Vec<Weights>) {
-    let mut files: HashMap<MappedFile, Option<File>> = HashMap::new();
-    let mut locate = |bytes: &[u8]| {
-        let ((mapped, offset), has_room) =
-            (file_behind(bytes)?, files.len() < MOST_INHERITED_FILES);
-        let file =
-            files.entry(mapped).or_insert_with_key(|mapped| has_room.then(|| mapped.reopen())?);
-        Some(Weights::Mapped(file.as_ref()?.as_raw_fd(), offset))
-    };
-    let weights =
-        network.weights().map(|tensor| locate(tensor.bytes()).unwrap_or(Weights::Sent)).collect();
-    (files.into_values().flatten().collect(), weights)
 }
 
 /// A socket whose reads fail once the observer cancels.
@@ -152,18 +148,14 @@ struct Worker<'o> {
 }
 
 impl Worker<'_> {
-    fn follow(
-        &mut self,
-        network: &Network,
-        order: impl FnOnce() -> Order,
-    ) -> std::result::Result<Times, Failure> {
+    fn follow(&mut self, order: impl FnOnce() -> Order) -> std::result::Result<Times, Failure> {
         let observer = self.observer;
         tracing::debug_span!("start TensorRT").in_scope(|| self.next_stage())?;
         let start = Instant::now();
         observer.measure(Stage::Convert, || {
             let _span = tracing::debug_span!("define network").entered();
             // If the process has ended, its last events or its status say why.
-            _ = self.send_order(network, &order());
+            _ = send(&self.events.get_ref().socket, &order());
             self.next_stage()
         })?;
         let define = start.elapsed();
@@ -176,17 +168,6 @@ impl Worker<'_> {
             self.log_printed();
             Ok(Times { define, build })
         })
-    }
-
-    fn send_order(&self, network: &Network, order: &Order) -> io::Result<()> {
-        let mut socket = io::BufWriter::new(&self.events.get_ref().socket);
-        send(&mut socket, order)?;
-        let sent = network
-            .weights()
-            .zip(&order.weights)
-            .filter(|(_, place)| matches!(place, Weights::Sent));
-        sent.into_iter().try_for_each(|(tensor, _)| socket.write_all(tensor.bytes()))?;
-        socket.flush()
     }
 
     /// Passes the process's messages on until it has completed a stage.

@@ -12,23 +12,18 @@ use trtforge_tensorrt::{BuildOptions, Error};
 /// Set in the builder's process, whose standard input is the socket to the driver.
 pub const WORKER_VARIABLE: &str = "TRTFORGE_BUILDER_PROCESS";
 
-/// One network to build. The bytes of each [`Weights::Sent`] follow it.
+/// One network to build.
 #[derive(Serialize, Deserialize)]
 pub struct Order {
     pub outline: Outline,
-    pub weights: Vec<Weights>,
+    pub weights: Vec<WeightPlace>,
     pub options: BuildOptions,
     /// The inherited file that gets the plan. With none, the plan is discarded.
     pub plan: Option<RawFd>,
 }
 
-/// Where the bytes of one weight are.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub enum Weights {
-    /// In an inherited file, at this offset.
-    Mapped(RawFd, usize),
-    Sent,
-}
+/// An inherited file, and the offset of one weight in it.
+pub type WeightPlace = (RawFd, usize);
 
 /// From the builder's process.
 #[derive(Serialize, Deserialize)]

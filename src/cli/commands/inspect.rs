@@ -8,7 +8,7 @@ use crate::cli::options::ModelArgs;
 use crate::cli::terminal::{say, say_json};
 use crate::cli::{Environment, Status, print};
 use crate::report::units::bytes;
-use crate::report::{EngineReport, InspectReport, some_of};
+use crate::report::{EngineReport, InspectReport, PartitionReport, some_of};
 use crate::{Opened, OutputFile};
 
 #[derive(clap::Args)]
@@ -25,17 +25,14 @@ pub struct Args {
 
 pub fn run(args: &Args, environment: &Environment) -> Result<Status> {
     environment.will_write(&args.html)?;
-    let compiler = environment.compiler(args.model.settings()?);
+    let mut compiler = environment.compiler(args.model.settings()?);
+    compiler.lists_nodes = args.html.is_some();
     let (report, graph) = match environment.open(&compiler, &args.model.path)? {
         Opened::Artifact(artifact) => (artifact.inspect(0)?, None),
         Opened::Model(model) => {
             let compiled = compiler.compile(&model)?;
             print::note_conversion(compiled.precision(), None);
-            let report = compiled.inspect()?;
-            let needs_graph = args.html.is_some() && report.partition.is_none();
-            let checked =
-                needs_graph.then(|| compiled.compiler.check_each_node(&model)).transpose()?;
-            (report, checked.and_then(|checked| checked.partition))
+            (compiled.inspect()?, PartitionReport::new(&compiled.partition))
         }
     };
     if let Some(path) = &args.html {

@@ -26,6 +26,8 @@ pub struct ContextOptions {
     /// Compiles the kernels for a new shape in the first call that has it. By default TensorRT-RTX
     /// does so in the background, and runs slower kernels meanwhile.
     pub specialize_eagerly: bool,
+    /// Keeps the details of a detailed engine in its NVTX markers, which makes each launch slower.
+    pub detailed_markers: bool,
 }
 
 /// The elements of an input that decides shapes, where TensorRT can read them.
@@ -83,6 +85,7 @@ impl Engine {
         let raw_options = TrtContextOptions {
             cuda_graph: wants_graph,
             specialize_eagerly: options.specialize_eagerly,
+            detailed_markers: options.detailed_markers,
             ..callbacks.options(options.time_layers)
         };
         let _exclusive = lock(&self.exclusive);

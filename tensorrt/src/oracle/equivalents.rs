@@ -18,7 +18,11 @@ struct Helpers<'n> {
 
 impl Helpers<'_> {
     fn add(&mut self, kind: LayerKind, inputs: &[TensorId]) -> TensorId {
-        self.network.add_layer(kind, inputs, None, &self.source)
+        let (inputs, source) = (inputs.iter().copied().map(Some).collect(), self.source.clone());
+        let mut layer = Layer { kind, inputs, outputs: Vec::new(), source };
+        let types = self.network.infer_outputs(&layer, &|_| None).expect("TensorRT took the layer");
+        layer.outputs.extend(types.into_iter().map(|ty| self.network.add_tensor(ty)));
+        self.network.layers.push_mut(layer).outputs[0]
     }
 
     fn constant(&mut self, tensor: Tensor) -> TensorId {

@@ -14,9 +14,12 @@ const RANGES: &str = "--minShapes=x:1x2 --optShapes=x:2x2 --maxShapes=x:4x2";
 #[ignore = "needs the stand-in; run `cargo xtask test`"]
 fn times_lie_between_events_that_are_recorded_before_the_wait() {
     let gpu = Gpu::built();
+    gpu.run(&format!("build model.onnx -o reported --report report.json {}", super::RANGE))
+        .succeeds();
     for (options, expected) in [
         (format!("--onnx=model.onnx {RANGES}"), [5.0, 20.0, 5.0]),
         (format!("--onnx=model.onnx {RANGES} --profilingVerbosity=detailed"), [5.0, 27.0, 5.0]),
+        ("--loadEngine=reported".into(), [5.0, 20.0, 5.0]),
         ("--loadEngine=whole --noDataTransfers --useSpinWait".into(), [0.0, 20.0, 0.0]),
         (
             "--loadEngine=whole --noDataTransfers --includeDataTransfers --noSpinWait".into(),

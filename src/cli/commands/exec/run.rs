@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use trtforge_profiler::Schedule;
 
 use super::summary::{averages, inform, summary};
-use super::{Args, Building, Reporting, build, inputs, results};
+use super::{Args, Building, Reporting, Verbosity, build, inputs, results};
 use crate::cli::terminal::{note, say};
 use crate::cli::{Environment, Status};
 use crate::{Device, Opened, Session, SessionSettings, Settings, StepSettings, Tensor};
@@ -45,6 +45,7 @@ pub fn run(args: &Args, environment: &Environment) -> Result<Status> {
             cuda_graph: timing.use_cuda_graph,
             runtime_cache: timing.runtime_cache_file.clone(),
             time_layers: false,
+            detailed_markers: building.profiling_verbosity == Some(Verbosity::Detailed),
         })?;
         results::layer_information(reporting, &session)?;
         let inputs = inputs::for_session(args, &session)?;

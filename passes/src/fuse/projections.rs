@@ -1,0 +1,39 @@
+//! Makes the projections of one tensor a single matmul with a single bias, splits that into heads
+//! once, and only then takes the queries, keys and values apart. One kernel then moves all three.
+
+use super::heads::{HEADS_FIRST, Projection, group_of};
+use super::matrix::Matrix;
+use super::scales::finite_bias;
+use crate::rewrite::prelude::*;
+
+pub(super) fn merge() -> Rule<'static> {
+    vars!(x);
+    rule("merge projections", matmul(x, Pattern::Any), move |m, b| {
+        let group = group_of(m.graph, &m.layer)?;
+        let Some(Projection { heads, .. }) = group.first() else { return Ok(m.result.clone()) };
+        let weights = |of: &Projection| of.weights().scaled(b, &Tensor::vector(vec![of.factor]));
+        let weights = Matrix::joined(&group.iter().map(weights).collect::<Result<Vec<_>>>()?);
+        let mut all = b.layer(m.layer.kind.clone(), &[&m[x], &weights.emit(b, m[x].rank())?])?;
+        if group.iter().any(|projection| projection.bias.is_some()) {
+            let terms = |of: &Projection| match &of.bias {
+                Some(bias) => b.mul(bias, of.factor),
+                None => b.full(&[(of.heads.count * heads.width).into()], all.dtype(), 0),
+            };
+            let bias = b.concat(&group.iter().map(terms).collect::<Result<Vec<_>>>()?, 0)?;
+            all = b.add(&all, Value::from(finite_bias(&bias)?))?;
+        }
+        let count: usize = group.iter().map(|projection| projection.heads.count).sum();
+        let dims = [heads.batch.clone(), heads.tokens.clone(), count.into(), heads.width.into()];
+        let (all, mut first) = (b.transpose(&b.reshape(&all, &dims)?, &HEADS_FIRST)?, 0);
+        for Projection { heads, matmul, result, .. } in &group {
+            b.set_source(matmul.source.clone());
+            m.also_replace(
+                result,
+                heads.in_order(b, b.slice(&all, 1, Span::new(first, heads.count))?)?,
+            );
+            first += heads.count;
+        }
+        Ok(m.result.clone())
+    })
+    .saving_kernels()
+}
