@@ -6,11 +6,13 @@ use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 use trtforge_formats::{Direction, ReadError};
+use trtforge_graph::DeclaredDim;
 use trtforge_lower::Remedy;
 use trtforge_registry::Refusal;
+use trtforge_tensor::ShapeText;
 
-use crate::report::some_of;
-use crate::{OpenInput, StartupError};
+use crate::text::some_of;
+use crate::{Range, StartupError};
 
 /// The result of everything in the driver.
 pub type Result<T> = std::result::Result<T, Error>;
@@ -77,7 +79,7 @@ pub enum Error {
     Triton(String),
     /// Every node would run on ONNX Runtime.
     #[error("no node of the model can run on TensorRT, so there is no engine to build")]
-    NoEngine(Box<crate::report::PartitionReport>),
+    NoEngine(Box<crate::reports::PartitionReport>),
     /// The file holds engines, where a model to convert is needed.
     #[error("{} is a TensorRT engine or holds some, and those run only on a GPU; give the model that it was built from", .0.display())]
     AlreadyBuilt(PathBuf),
@@ -157,6 +159,32 @@ impl Error {
             "this trtforge cannot use a GPU; compile it with the features `cuda` and `tensorrt`"
                 .into(),
         )
+    }
+}
+
+/// The most inputs that an error lists.
+const MOST_LISTED: usize = 3;
+
+/// An input with a dimension that has no range.
+#[derive(Clone, Debug)]
+pub struct OpenInput {
+    /// The model's name for it.
+    pub name: String,
+    /// Its dimensions as the model declares them. `None` if even their number is unknown.
+    pub declared: Option<Vec<DeclaredDim>>,
+    /// For each dimension, the range that is known.
+    pub ranges: Vec<Option<Range<usize>>>,
+}
+
+impl OpenInput {
+    pub(crate) fn list(inputs: &[Self]) -> String {
+        let text = |input: &Self| match &input.declared {
+            Some(dims) => format!("`{}` {}", input.name, ShapeText(dims)),
+            None => format!("`{}`, which the model gives no shape", input.name),
+        };
+        let (shown, rest) = inputs.split_at(inputs.len().min(MOST_LISTED));
+        let more = (!rest.is_empty()).then(|| format!(" and {} more", rest.len()));
+        shown.iter().map(text).collect::<Vec<_>>().join(", ") + &more.unwrap_or_default()
     }
 }
 

@@ -41,6 +41,7 @@ mod build;
 mod cache;
 pub mod cli;
 mod compile;
+mod difference;
 mod doctor;
 mod error;
 mod export;
@@ -51,41 +52,44 @@ mod observer;
 pub mod onnx_runtime;
 #[doc(hidden)]
 pub mod partition;
+mod precision;
 mod progress;
-mod quantize;
-pub mod report;
+mod ranges;
+mod reports;
 #[cfg(gpu)]
 mod requirements;
 mod samples;
+mod segment;
 mod session;
 mod settings;
 mod shapes;
 mod startup;
+mod text;
 mod trace;
 mod triton;
 pub mod verify;
 
-pub use artifact::Artifact;
+pub use artifact::{Artifact, Opened};
 pub use bench::{BenchResults, Benchmark, EngineChange, LayerTiming, TimingChange};
-pub use compile::{Compiled, Compiler, Opened, Output, Segment};
+pub use compile::{Compiled, Compiler};
 pub use doctor::diagnose;
-pub use error::{Error, PortRefusal, Refused, Result, Setting};
+pub use error::{Error, OpenInput, PortRefusal, Refused, Result, Setting};
 pub use export::Exported;
 pub use files::{
     FileClaims, OutputFile, ScratchFolder, TensorFiles, TensorFormat, read_inputs, read_outputs,
 };
 pub use observer::{Notice, Observer, Progress, Stage, StageCosts};
+pub use precision::Precision;
 pub use progress::ProgressBars;
+pub use ranges::{Named, Range, Shape, ShapeOptions};
+pub use segment::{Output, Segment};
 pub use session::{
     BenchSettings, Device, Inference, LayerTimes, Session, SessionSettings, StepSettings, Timings,
 };
 pub use settings::{
-    BuilderSettings, CacheSettings, Fallback, HalfSettings, Precision, QuantizationSettings,
-    Settings,
+    BuilderSettings, CacheSettings, Fallback, HalfSettings, QuantizationSettings, Settings,
 };
-pub use shapes::{
-    Dimension, Input, Named, OpenInput, Profile, Profiles, Range, Shape, ShapeOptions,
-};
+pub use shapes::{Dimension, Input, Profile, Profiles};
 #[doc(hidden)]
 pub use startup::{Registration, inventory};
 pub use startup::{StartupError, converters};
@@ -107,6 +111,12 @@ pub use trtforge_tensor::{DType, Tensor};
 pub use trtforge_tensorrt as tensorrt;
 pub use verify::{TestData, Verdict, VerifySettings};
 
+/// What the driver found, as data that can be serialized.
+pub mod report {
+    pub use crate::compile::CheckReport;
+    pub use crate::reports::*;
+}
+
 /// For trtforge's own tests and benchmarks. Any release may change it.
 #[doc(hidden)]
 #[allow(missing_docs)]
@@ -114,10 +124,10 @@ pub mod internals {
     pub use crate::artifact::stored;
     #[cfg(feature = "tensorrt")]
     pub use crate::build::blame::bisect;
-    pub use crate::session::Executor;
+    pub use crate::difference::Tolerance;
+    pub use crate::partition::Executor;
     pub use crate::shapes::{Unbounded, sample_tensor};
     pub use crate::triton::config::Config as TritonConfig;
-    pub use crate::verify::compare::Tolerance;
     pub use crate::verify::generate::{Generated, Generator};
 }
 

@@ -7,8 +7,8 @@ use std::sync::{Arc, LazyLock};
 use trtforge_logger::{Logger, Tracing};
 use trtforge_profiler::cost::{Context, Costs, Request};
 
-use crate::report::some_of;
-use crate::verify::Comparison;
+use crate::difference::Comparison;
+use crate::text::some_of;
 
 /// Follows the driver's work. Each method has a default, and `()` takes them all.
 pub trait Observer: Send + Sync {

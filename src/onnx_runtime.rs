@@ -18,7 +18,6 @@ use trtforge_graph::{DeclaredDim, DeclaredType, Model};
 use trtforge_locate::{LibraryFile, Wanted};
 use trtforge_tensor::{DType, Tensor};
 
-use crate::partition::without_types;
 use crate::{Error, Result};
 
 const WANTED: Wanted = Wanted {
@@ -301,4 +300,16 @@ fn copy_out(value: &DynValue) -> Option<Tensor> {
         }
     };
     Tensor::from_bytes(dtype, shape, bytes.into()).ok()
+}
+
+/// The model with no type on any node's output.
+pub fn without_types(model: &Model) -> Model {
+    let mut bare = model.clone();
+    model
+        .graph
+        .nodes
+        .iter()
+        .flat_map(trtforge_graph::Node::writes)
+        .for_each(|id| bare[id].declared = None);
+    bare
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::Progress;
-use crate::cli::printable;
+use crate::text::printable;
 
 /// What an [`Observer`](crate::Observer) can pass its progress to. It draws only if stderr is a terminal.
 #[derive(Default)]

@@ -11,7 +11,7 @@ use trtforge_passes::quantization::{Format, Scheme};
 use trtforge_tensor::DType;
 
 use crate::error::bad_setting;
-use crate::{Model, Named, Profile, Range, Release, Result, ShapeOptions};
+use crate::{Model, Named, Precision, Profile, Range, Release, Result, ShapeOptions};
 
 /// Everything that decides what a model becomes. The defaults give one float32 engine.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -44,61 +44,6 @@ pub struct Settings {
     pub builder: BuilderSettings,
     /// Where built engines and calibrations are kept.
     pub cache: CacheSettings,
-}
-
-/// The arithmetic that an engine may use.
-#[derive(
-    Clone,
-    Copy,
-    Debug,
-    Default,
-    PartialEq,
-    Eq,
-    Serialize,
-    Deserialize,
-    strum::Display,
-    strum::EnumString,
-    strum::VariantNames,
-)]
-#[serde(rename_all = "lowercase")]
-#[strum(serialize_all = "lowercase")]
-pub enum Precision {
-    /// The model's own types, with exact float32 matmuls.
-    #[default]
-    Fp32,
-    /// The same, but the GPU may round the operands of float32 matmuls to 10 bits.
-    Tf32,
-    /// Float16, except where that could overflow, underflow or lose integers.
-    Fp16,
-    /// The same in bfloat16.
-    Bf16,
-    /// Weights and activations in 8-bit integers, and the rest as for `Fp16`.
-    Int8,
-    /// The same in float8 E4M3.
-    Fp8,
-    /// Matmuls' weights in 4-bit integers, and the rest as for `Fp16`.
-    Int4,
-    /// Matmuls' weights and activations in 4-bit floats, and the rest as for `Fp16`.
-    Nvfp4,
-}
-
-impl Precision {
-    pub(crate) fn half_type(self) -> Option<DType> {
-        match self {
-            Self::Fp16 | Self::Int8 | Self::Fp8 | Self::Int4 | Self::Nvfp4 => Some(DType::Float16),
-            Self::Bf16 => Some(DType::BFloat16),
-            Self::Fp32 | Self::Tf32 => None,
-        }
-    }
-
-    /// The budget if [`QuantizationSettings::max_error`] is not set. `None` unless this quantizes.
-    pub fn default_max_error(self) -> Option<f64> {
-        match self {
-            Self::Fp32 | Self::Tf32 | Self::Fp16 | Self::Bf16 => None,
-            Self::Int8 | Self::Fp8 => Some(0.15),
-            Self::Int4 | Self::Nvfp4 => Some(0.2),
-        }
-    }
 }
 
 impl Settings {
@@ -258,4 +203,18 @@ impl CacheSettings {
     pub fn off() -> Self {
         Self { folder: None, ..Self::default() }
     }
+}
+
+/// `purpose` ends the message.
+pub(crate) fn check_selector(selector: &Selector, model: &Model, purpose: &str) -> Result<()> {
+    if selector.is_empty() {
+        return Ok(());
+    }
+    if let Some(name) = selector.unknown_name(&model.graph) {
+        bad_setting!(NodeNames, "the model has no node `{name}` to {purpose}");
+    }
+    if let Some(kind) = selector.unknown_kind() {
+        bad_setting!(OperatorKinds, "`{kind}` is no operator and no family");
+    }
+    Ok(())
 }

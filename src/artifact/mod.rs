@@ -1,5 +1,6 @@
 //! What a build makes, and what users store.
 
+mod opened;
 #[doc(hidden)]
 pub mod stored;
 
@@ -12,8 +13,9 @@ use trtforge_formats::{ReadError, Selection, check_unchanged, read_model_part, r
 use trtforge_graph::{Model, SourceFile};
 
 use crate::partition::segment_nodes;
-use crate::report::BuildReport;
-use crate::{FileClaims, Observer, Opened, OutputFile, Result};
+use crate::reports::BuildReport;
+use crate::{FileClaims, Observer, OutputFile, Result};
+pub use opened::Opened;
 
 /// A TensorRT engine or, with fallback, an ONNX model that holds engines.
 pub struct Artifact {

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::Serialize;
 
-use crate::report::units::seconds;
+use crate::reports::units::seconds;
 
 /// One median beside the baseline's, in seconds.
 #[derive(Clone, Debug, Serialize)]
@@ -40,7 +40,7 @@ impl fmt::Display for TimingChange {
 /// One of the engines' totals beside the baseline's.
 #[derive(Clone, Debug, Serialize)]
 pub struct EngineChange {
-    /// Its name in [`EngineTotals`](crate::report::EngineTotals).
+    /// Its name in [`EngineTotals`](crate::reports::EngineTotals).
     pub name: &'static str,
     /// In the baseline.
     pub before: u64,

@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 use trtforge_profiler::Summary;
 
 use super::{EngineChange, TimingChange};
-use crate::report::units::{self, bytes, seconds};
-use crate::report::{EngineTotals, PartitionReport, PrecisionReport};
+use crate::reports::units::{self, bytes, seconds};
+use crate::reports::{EngineTotals, PartitionReport, PrecisionReport};
 use crate::{Error, LayerTimes, Result};
 
 /// Users keep these files. A change that older files do not parse under needs a new number, and a

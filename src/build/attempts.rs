@@ -9,7 +9,7 @@ use trtforge_tensorrt::{Library, Product};
 use super::engine::{BuiltEngine, PlanFile};
 use crate::artifact::stored::{self, Provider};
 use crate::compile::Retry;
-use crate::report::{BuildReport, EngineReport, EngineTotals, RetypedPort};
+use crate::reports::{BuildReport, EngineReport, EngineTotals};
 use crate::{Artifact, Compiled, Error, Notice, Result};
 
 impl Compiled {
@@ -130,7 +130,7 @@ impl Compiled {
             layers: self.segments().iter().map(|segment| segment.network.layers.len()).sum(),
             cached: engines.iter().all(|engine| engine.is_cached),
             engine_bytes: engines.iter().map(|engine| engine.plan.len() as u64).sum(),
-            retyped: RetypedPort::list(self),
+            retyped: self.retyped_ports(),
             partition: self.partition(),
             ..BuildReport::default()
         }

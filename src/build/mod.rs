@@ -9,7 +9,7 @@ mod worker;
 
 use std::path::Path;
 
-use crate::report::BuildReport;
+use crate::reports::BuildReport;
 use crate::{Artifact, Compiled, OutputFile, Result};
 use engine::PlanFile;
 

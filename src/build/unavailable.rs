@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use crate::report::BuildReport;
+use crate::reports::BuildReport;
 use crate::{Artifact, Compiled, Error, Result};
 
 impl Compiled {

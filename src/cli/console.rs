@@ -30,7 +30,7 @@ impl Console {
         let unprinted =
             self.costs.iter().filter(|_| !self.has_printed_costs.load(Ordering::Relaxed));
         for (stage, costs) in unprinted.flat_map(StageCosts::totals) {
-            note(format_args!("cost of {stage}: {}", crate::report::units::costs(&costs)));
+            note(format_args!("cost of {stage}: {}", crate::reports::units::costs(&costs)));
         }
         self.write_error.lock().unwrap_or_else(PoisonError::into_inner).take().map_or(Ok(()), Err)
     }

@@ -20,7 +20,6 @@ use crate::Error;
 use commands::{bench, build, check, doctor, exec, export, inspect, ops, run, triton, verify};
 use environment::Environment;
 use hints::Dialect;
-pub(crate) use terminal::printable;
 
 /// Compiles ONNX and TensorFlow models into NVIDIA TensorRT engines
 #[derive(Parser)]

@@ -7,8 +7,8 @@ use anyhow::Result;
 
 use super::hints;
 use super::terminal::{note, say};
-use crate::report::units::bytes;
-use crate::report::{
+use crate::reports::units::bytes;
+use crate::reports::{
     PartitionReport, PrecisionReport, QuantizationReport, RetypedPort, SavedFile, WaitReport,
     some_of,
 };

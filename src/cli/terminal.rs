@@ -8,17 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result};
 
-/// Control characters, and those that change the direction of text.
-fn is_unsafe(c: char) -> bool {
-    c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
-}
-
-/// The text on one line, with those spelled out as JSON spells them.
-pub fn printable(text: impl Display) -> String {
-    let spell =
-        |c: char| if is_unsafe(c) { format!("\\u{:04x}", u32::from(c)) } else { c.to_string() };
-    text.to_string().chars().map(spell).collect()
-}
+pub use crate::text::printable;
 
 static IS_STDOUT_TAKEN: AtomicBool = AtomicBool::new(false);
 

@@ -1,12 +1,46 @@
 //! The dry run: the real converters, and no TensorRT.
 
+use serde::Serialize;
 use trtforge_graph::Model;
 
-use super::Compiler;
 use super::compiled::{Conversion, Retry};
-use crate::report::{CheckReport, NetworkReport, PartitionReport};
+use super::{Compiled, Compiler};
+use crate::reports::{NetworkReport, PartitionReport, PrecisionReport};
 use crate::shapes::Unbounded;
-use crate::{Error, Refused, Result, Stage};
+use crate::{Error, Refused, Result, Segment, Stage};
+
+/// What a dry run found.
+#[derive(Clone, Default, Serialize)]
+pub struct CheckReport {
+    /// Whether the whole model becomes one engine.
+    pub converts: bool,
+    /// The number of nodes, those of subgraphs included.
+    pub nodes: usize,
+    /// What does not convert.
+    #[serde(flatten)]
+    pub refused: Refused,
+    /// The one engine's network, if the model converts.
+    #[serde(flatten)]
+    pub network: Option<NetworkReport>,
+    /// What is in 16 bits.
+    #[serde(flatten)]
+    pub precision: PrecisionReport,
+    /// What fallback would make of the model.
+    #[serde(rename = "split", skip_serializing_if = "Option::is_none")]
+    pub partition: Option<PartitionReport>,
+    /// The nodes that ONNX Runtime cannot run either. With any, there is no partition.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stranded: Option<Refused>,
+    #[serde(skip)]
+    compiled: Option<Compiled>,
+}
+
+impl CheckReport {
+    /// The networks that TensorRT would get.
+    pub fn segments(&self) -> &[Segment] {
+        self.compiled.as_ref().map_or(&[], Compiled::segments)
+    }
+}
 
 impl Compiler {
     /// Converts a model, and reports what would run where. A dimension with no range may have any

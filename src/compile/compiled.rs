@@ -9,11 +9,11 @@ use trtforge_lower::Lowering;
 use trtforge_passes::precision::{Policy, Report};
 use trtforge_passes::quantization::Plan;
 
-use super::{Compiler, Segment};
+use super::Compiler;
+use crate::compile::quantize::Calibration;
 use crate::partition::{Constraints, Partition};
-use crate::quantize::Calibration;
-use crate::report::{PartitionReport, PrecisionReport, QuantizationReport};
-use crate::{Fallback, Profiles, Result, Stage};
+use crate::reports::{PartitionReport, PrecisionReport, QuantizationReport, RetypedPort};
+use crate::{DType, Fallback, Profiles, Result, Segment, Stage};
 
 /// A converted model: it can be run on the CPU, verified and built.
 #[derive(Clone)]
@@ -230,6 +230,20 @@ impl Compiled {
     #[doc(hidden)]
     pub fn raw_partition(&self) -> &Partition {
         &self.partition
+    }
+
+    /// A saved partition has Casts in their place, and float32 changes only when asked to.
+    pub(crate) fn retyped_ports(&self) -> Vec<RetypedPort> {
+        let whole = self.segments().iter().filter(|_| self.partition.is_whole);
+        let retyped =
+            whole.flat_map(Segment::retyped_ports).filter(|port| port.1 != DType::Float32);
+        retyped
+            .map(|(name, in_model, in_engine)| RetypedPort {
+                name: name.into(),
+                in_model,
+                in_engine,
+            })
+            .collect()
     }
 
     /// What is in 16 bits or quantized, and what was assumed for that.

@@ -8,14 +8,13 @@ use trtforge_layers::{LayerKind, TensorId};
 use trtforge_passes::precision::{Policy, Samples, largest_finite};
 use trtforge_tensor::{DType, Tensor};
 
-use super::Segment;
 use super::compiled::Conversion;
 use crate::error::bad_setting;
+use crate::partition::Executor;
 use crate::partition::Partition;
 use crate::samples::SampleFiles;
-use crate::session::Executor;
 use crate::shapes::Unbounded;
-use crate::{Error, Fallback, Profiles, Result};
+use crate::{Error, Fallback, Profiles, Result, Segment};
 
 /// The ranges that samples had on one recognised model.
 #[derive(Default, Serialize, Deserialize)]

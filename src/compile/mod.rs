@@ -2,27 +2,27 @@
 
 mod check;
 mod compiled;
-pub(crate) mod flops;
 pub(crate) mod half;
-mod segment;
+pub(crate) mod quantize;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use trtforge_formats::{Direction, sample_files};
-use trtforge_graph::{Model, Selector};
+use trtforge_graph::Model;
 use trtforge_registry::Registry;
 use trtforge_tensor::Tensor;
 
+pub use check::CheckReport;
 pub use compiled::Compiled;
 pub(crate) use compiled::{Conversion, Retry};
-pub use segment::{Output, Segment};
 
+use crate::compile::quantize::Calibration;
 use crate::error::bad_setting;
 use crate::files::{pin, read_assigned};
-use crate::quantize::Calibration;
+use crate::settings::check_selector;
 use crate::shapes::Unbounded;
-use crate::{Artifact, Error, FileClaims, Observer, Profile, Profiles, Result, Settings, Stage};
+use crate::{Error, FileClaims, Observer, Profile, Profiles, Result, Settings};
 
 /// Checks and compiles models with one set of settings. Clones are cheap.
 #[derive(Clone)]
@@ -34,33 +34,6 @@ pub struct Compiler {
     pub(crate) calibration: Option<Arc<Calibration>>,
     /// Whether a whole model, too, gets a report of each node.
     pub(crate) lists_nodes: bool,
-}
-
-/// What a file holds.
-#[expect(clippy::large_enum_variant, reason = "there is one for each file")]
-pub enum Opened {
-    /// A model to convert.
-    Model(Model),
-    /// An engine, or an ONNX model with engines.
-    Artifact(Artifact),
-}
-
-impl Opened {
-    /// The files that were read.
-    pub fn files(&self) -> &[crate::SourceFile] {
-        match self {
-            Self::Model(model) => &model.files,
-            Self::Artifact(artifact) => artifact.sources(),
-        }
-    }
-
-    /// Fails if the file is built already.
-    pub fn into_model(self) -> Result<Model> {
-        match self {
-            Self::Model(model) => Ok(model),
-            Self::Artifact(artifact) => Err(Error::AlreadyBuilt(artifact.sources[0].path.clone())),
-        }
-    }
 }
 
 impl Default for Compiler {
@@ -121,13 +94,6 @@ impl Compiler {
 
     pub(crate) fn registry(&self) -> Result<&Registry> {
         self.registry.as_deref().map_or_else(|| Ok(crate::converters()?), Ok)
-    }
-
-    /// Reads a model, or the part of it that the settings select, or what an earlier build saved.
-    pub fn open(&self, path: &Path) -> Result<Opened> {
-        self.observer.measure(Stage::Convert, || {
-            Artifact::or_model(path, &self.settings.selection, self.observer.clone())
-        })
     }
 
     /// Reads one tensor for each of the model's inputs, as [`read_inputs`](crate::read_inputs) does.
@@ -232,18 +198,4 @@ impl Compiler {
         }
         Profiles::resolve(model, &options, unbounded)
     }
-}
-
-/// `purpose` ends the message.
-pub(crate) fn check_selector(selector: &Selector, model: &Model, purpose: &str) -> Result<()> {
-    if selector.is_empty() {
-        return Ok(());
-    }
-    if let Some(name) = selector.unknown_name(&model.graph) {
-        bad_setting!(NodeNames, "the model has no node `{name}` to {purpose}");
-    }
-    if let Some(kind) = selector.unknown_kind() {
-        bad_setting!(OperatorKinds, "`{kind}` is no operator and no family");
-    }
-    Ok(())
 }

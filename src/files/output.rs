@@ -12,7 +12,7 @@ use bytes::Bytes;
 use nix::unistd::{AccessFlags, access};
 
 use super::occupy_standard_descriptors;
-use crate::report::SavedFile;
+use crate::reports::SavedFile;
 use crate::{Error, Result};
 
 /// As many as Linux follows.

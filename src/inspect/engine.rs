@@ -1,11 +1,13 @@
 //! One engine's report, from what was converted or from what is loaded.
 
+use std::collections::BTreeMap;
+
 use trtforge_layers::{Architecture, Target};
 use trtforge_tensorrt::{BuildLog, ListedStep};
 
 use super::kernels;
-use crate::report::quantization::quantized_layers;
-use crate::report::{EngineReport, InputRange, PortReport};
+use crate::compile::quantize::report::quantized_layers;
+use crate::reports::{DeclinedRewrite, EngineReport, InputRange, PortReport};
 use crate::{Input, Profile, Profiles, Segment};
 
 impl EngineReport {
@@ -14,6 +16,18 @@ impl EngineReport {
         let quantized =
             quantized_layers(network).into_iter().filter(|(_, scheme)| scheme.has_activations);
         let quantized: Vec<_> = quantized.map(|(layer, _)| &*layer.source).collect();
+        let mut nodes = BTreeMap::<_, Vec<_>>::new();
+        for declined in segment.declined.iter().filter(|declined| declined.costs_speed) {
+            nodes
+                .entry((declined.rule, &declined.reason))
+                .or_default()
+                .push(declined.node.to_string());
+        }
+        let declined = nodes.into_iter().map(|((rule, reason), nodes)| DeclinedRewrite {
+            rewrite: rule.into(),
+            reason: reason.clone(),
+            nodes,
+        });
         let name = |gpu| match gpu {
             Architecture::Current => "this machine's".into(),
             named => named.to_string(),
@@ -24,6 +38,7 @@ impl EngineReport {
             gpus: target.gpus_for(network).into_iter().map(name).collect(),
             weight_bytes: log.weight_bytes,
             activation_bytes: log.activation_bytes,
+            declined: declined.collect(),
             ..Self::with_steps(&segment.profiles, log.steps().as_deref(), &quantized)
         }
     }
@@ -53,11 +68,11 @@ impl EngineReport {
 
 #[cfg(gpu)]
 impl crate::Artifact {
-    pub(super) fn inspect_on(&self, gpu: usize) -> crate::Result<crate::report::InspectReport> {
+    pub(super) fn inspect_on(&self, gpu: usize) -> crate::Result<crate::reports::InspectReport> {
         use trtforge_tensorrt::{Engine, EnginePort, Library, inspected_steps};
 
         use crate::Notice;
-        use crate::report::{EngineTotals, InspectReport, ReportedDim};
+        use crate::reports::{EngineTotals, InspectReport, ReportedDim};
 
         let port = |port: &EnginePort| {
             let dim = |(axis, &length): (usize, &i64)| match port.dimension_names.get(axis) {

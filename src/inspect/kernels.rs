@@ -3,7 +3,7 @@
 use trtforge_tensorrt::{ListedStep, ListedTensor};
 
 use crate::DType;
-use crate::report::{Finding, FindingKind, Kernel, KernelKind, KernelTensor, ReportedDim};
+use crate::reports::{Finding, FindingKind, Kernel, KernelKind, KernelTensor, ReportedDim};
 
 /// The layer types that launch nothing: work on shapes, events between streams, and jumps.
 const ON_THE_HOST: [&str; 8] =

@@ -5,7 +5,7 @@ mod engine;
 #[cfg(feature = "tensorrt")]
 mod kernels;
 
-use crate::report::InspectReport;
+use crate::reports::InspectReport;
 use crate::{Artifact, Compiled, Result};
 
 impl Compiled {

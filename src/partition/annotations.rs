@@ -22,13 +22,6 @@ fn computed(model: &Model) -> Vec<ValueId> {
     model.graph.nodes.iter().flat_map(Node::writes).collect()
 }
 
-/// The model with no type on any node's output.
-pub fn without_types(model: &Model) -> Model {
-    let mut bare = model.clone();
-    computed(model).into_iter().for_each(|id| bare[id].declared = None);
-    bare
-}
-
 /// The model with ONNX Runtime's type on each node's output.
 pub(crate) fn with_inferred_types(model: &Model, profile: &Profile) -> Result<Model> {
     let (mut probe, mut typed) = (model.clone(), model.clone());

@@ -1,10 +1,12 @@
 //! Divides a model into segments for TensorRT, and the rest for ONNX Runtime.
 
 mod annotations;
+mod executor;
 mod expansion;
 mod known_dims;
 mod levels;
 mod place;
+mod report;
 mod splitter;
 mod stable_forms;
 mod survey;
@@ -18,14 +20,14 @@ use trtforge_graph::{DeclaredDim, DeclaredType, Graph, Model, Node, OpKind};
 use trtforge_lower::{Lowering, Value};
 use trtforge_registry::Registry;
 
-pub(crate) use annotations::without_types;
+pub use executor::Executor;
 pub use expansion::in_onnx_operators;
-pub use place::{Cause, Departure};
 pub(crate) use wiring::Wiring;
 
-use crate::compile::check_selector;
-use crate::compile::flops::StaticCost;
 use crate::error::bad_setting;
+use crate::onnx_runtime::without_types;
+pub use crate::reports::{Cause, Departure, NodeReport, Place};
+use crate::settings::check_selector;
 use crate::{Fallback, Named, Profile, Profiles, Range, Result, Segment, Setting};
 use expansion::{declare_with_names, sketch_types};
 use place::Placement;
@@ -33,7 +35,7 @@ use splitter::Splitter;
 use survey::Survey;
 
 /// The operator that stands for a segment.
-const SEGMENT_OPERATOR: &str = "com.microsoft::EPContext";
+pub(crate) const SEGMENT_OPERATOR: &str = "com.microsoft::EPContext";
 
 pub(crate) fn is_segment(kind: OpKind) -> bool {
     kind == OpKind::named(SEGMENT_OPERATOR)
@@ -79,34 +81,6 @@ impl Constraints<'_> {
         !selector.is_empty()
             && node.with_inner_nodes().into_iter().any(|inner| selector.matches(inner))
     }
-}
-
-/// Where a node runs.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Place {
-    /// It is resolved while converting, or computes on shapes, which each side does for itself.
-    Resolved,
-    /// In the engine of this segment.
-    Segment(usize),
-    /// On ONNX Runtime, for this reason.
-    OnnxRuntime(Departure),
-}
-
-/// A node of the main graph, and where it runs.
-#[derive(Clone, Debug)]
-pub struct NodeReport {
-    /// The model's name for it, made unique.
-    pub name: String,
-    /// Its operator.
-    pub kind: OpKind,
-    /// Where it runs.
-    pub place: Place,
-    /// Zero if it does not convert.
-    pub cost: StaticCost,
-    /// False if it does not convert, or computes on a dimension that has no bound.
-    pub is_cost_known: bool,
-    /// The indices of the nodes whose results it reads.
-    pub producers: Vec<usize>,
 }
 
 /// A model as segments and the nodes around them. A whole model is one segment and no other node.

@@ -1,51 +1,11 @@
 //! Decides on which side each node runs.
 
-use std::collections::BTreeSet;
-
-use serde::Serialize;
 use trtforge_graph::{Model, ValueId};
-use trtforge_lower::Remedy;
 
+use super::Departure;
 use super::levels::{Side, levels};
 use super::survey::Survey;
 use super::wiring::Wiring;
-
-/// The kind of reason for which a node is not on TensorRT.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Cause {
-    /// No converter takes it.
-    Refused,
-    /// TensorRT's builder fails on it.
-    Rejected,
-    /// The settings keep it out.
-    KeptOut,
-    /// It shares a value with a node outside, and that value cannot be an engine's input or output.
-    Tied,
-    /// Its segment would compute too little to pay for its transfers.
-    Unprofitable,
-}
-
-/// Why a node is not on TensorRT.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-pub struct Departure {
-    /// The kind of reason.
-    pub cause: Cause,
-    /// The reason in words.
-    pub reason: String,
-    /// The settings that would let the node in.
-    pub remedies: BTreeSet<Remedy>,
-}
-
-impl Departure {
-    pub(super) fn new(cause: Cause, reason: impl Into<String>) -> Self {
-        Self { cause, reason: reason.into(), remedies: BTreeSet::new() }
-    }
-
-    pub(super) fn refused(reason: String, remedies: &BTreeSet<Remedy>) -> Self {
-        Self { cause: Cause::Refused, reason, remedies: remedies.clone() }
-    }
-}
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Role {

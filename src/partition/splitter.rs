@@ -7,7 +7,7 @@ use trtforge_graph::{Graph, Model, Node, ValueId};
 
 use super::place::{Placement, Role};
 use super::{Cause, Constraints, Departure, NodeReport, Place, SEGMENT_OPERATOR, segment_name};
-use crate::report::StaticCost;
+use crate::reports::StaticCost;
 use crate::{Error, Refused, Result, Segment};
 
 // Rough rates, which only have to tell a few elementwise nodes from a matmul.

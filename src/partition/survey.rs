@@ -11,7 +11,8 @@ use trtforge_tensor::{Bounds, Dim, Symbol, Tensor};
 use super::annotations::dim_names;
 use super::known_dims::known_dims;
 use super::{Cause, Constraints, Departure};
-use crate::compile::flops::{StaticCost, static_costs, unknown_costs};
+use crate::reports::StaticCost;
+use crate::segment::flops::{static_costs, unknown_costs};
 use crate::{Dimension, Input, Profile, Range, Result};
 
 pub(crate) struct Survey {

@@ -2,8 +2,6 @@
 
 #[cfg(gpu)]
 mod engines;
-#[doc(hidden)]
-mod executor;
 #[cfg(gpu)]
 mod load;
 #[cfg(gpu)]
@@ -18,13 +16,12 @@ use trtforge_formats::{Direction, check_unchanged};
 use trtforge_graph::SourceFile;
 use trtforge_tensor::{DType, Tensor};
 
-pub use executor::Executor;
 #[cfg(gpu)]
 pub(crate) use load::profiles_of;
 pub use timings::{BenchSettings, Inference, LayerTimes, StepSettings, Timings};
 
 use crate::files::{pin, read_assigned};
-use crate::partition::Partition;
+use crate::partition::{Executor, Partition};
 use crate::shapes::Unbounded;
 use crate::{Artifact, Compiled, Error, Notice, Observer, Profiles, Result, ShapeOptions, Stage};
 #[cfg(gpu)]

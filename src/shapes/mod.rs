@@ -1,16 +1,16 @@
 //! The shapes and types that a model's inputs may have.
 
 mod fit;
-mod options;
 mod profile;
 mod resolve;
 mod sample;
 mod terms;
 
-pub use options::{Named, Range, Shape, ShapeOptions};
 pub use profile::{Dimension, Input, Profile, Profiles};
-pub use resolve::{OpenInput, Unbounded};
+pub use resolve::Unbounded;
 pub use sample::sample_tensor;
+
+use crate::ranges::{Named, Range, Shape, ShapeOptions};
 
 fn quoted<'n>(names: impl IntoIterator<Item = &'n str>) -> String {
     let names: Vec<String> = names.into_iter().map(|name| format!("`{name}`")).collect();

@@ -8,12 +8,10 @@ use trtforge_tensor::{Bounds, DType, ShapeText, Tensor};
 use super::terms::range_from_terms;
 use super::{Dimension, Input, Named, Profile, Profiles, Range, Shape, ShapeOptions, quoted};
 use crate::error::{bad_inputs, bad_setting};
-use crate::{Error, Result, Setting};
+use crate::{Error, OpenInput, Result, Setting};
 
 /// TensorRT's limit for a tensor that decides shapes.
 const MOST_VALUES: usize = 64;
-/// The most inputs that an error lists.
-const MOST_LISTED: usize = 3;
 const LARGEST: usize = Bounds::LENGTH.max as usize;
 
 /// What to do with a dimension that neither the model nor the options bound.
@@ -27,28 +25,7 @@ pub enum Unbounded<'t> {
     From(&'t [Tensor]),
 }
 
-/// An input with a dimension that has no range.
-#[derive(Clone, Debug)]
-pub struct OpenInput {
-    /// The model's name for it.
-    pub name: String,
-    /// Its dimensions as the model declares them. `None` if even their number is unknown.
-    pub declared: Option<Vec<DeclaredDim>>,
-    /// For each dimension, the range that is known.
-    pub ranges: Vec<Option<Range<usize>>>,
-}
-
 impl OpenInput {
-    pub(crate) fn list(inputs: &[Self]) -> String {
-        let text = |input: &Self| match &input.declared {
-            Some(dims) => format!("`{}` {}", input.name, ShapeText(dims)),
-            None => format!("`{}`, which the model gives no shape", input.name),
-        };
-        let (shown, rest) = inputs.split_at(inputs.len().min(MOST_LISTED));
-        let more = (!rest.is_empty()).then(|| format!(" and {} more", rest.len()));
-        shown.iter().map(text).collect::<Vec<_>>().join(", ") + &more.unwrap_or_default()
-    }
-
     /// Whether a dimension's name is an expression over dimensions of these inputs, whose ranges give it one.
     pub(crate) fn follows_from(name: &str, inputs: &[Self]) -> bool {
         let names: BTreeSet<_> = inputs

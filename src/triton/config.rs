@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use trtforge_tensor::DType;
 
-use crate::report::{PortReport, ReportedDim};
+use crate::reports::{PortReport, ReportedDim};
 use crate::{Error, Result};
 
 /// What runs a model in Triton.

@@ -9,7 +9,7 @@ use serde::Serialize;
 use serde_json::json;
 use trtforge_graph::{Model, ValueId};
 
-use crate::report::{PartitionReport, PortReport, PrecisionReport, ReportedDim};
+use crate::reports::{PartitionReport, PortReport, PrecisionReport, ReportedDim};
 use crate::{
     Artifact, Compiled, Compiler, Device, Error, Fallback, Input, Named, OutputFile, ParserVersion,
     Profile, Result, Settings, ShapeOptions,

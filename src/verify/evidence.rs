@@ -7,7 +7,7 @@ use trtforge_graph::{Model, ValueId};
 use trtforge_tensor::Tensor;
 
 use super::{Blank, Comparison, Difference};
-use crate::report::some_of;
+use crate::reports::some_of;
 use crate::{Error, Result};
 
 /// The values that depend on the elements of an input, and not only on its shape.

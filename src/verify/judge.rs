@@ -4,8 +4,8 @@ use trtforge_graph::{DeclaredType, Model};
 use trtforge_registry::Registry;
 use trtforge_tensor::{DType, Tensor};
 
-use super::compare::{Difference, Tolerance};
-use crate::partition::without_types;
+use crate::difference::{Difference, Tolerance};
+use crate::onnx_runtime::without_types;
 use crate::shapes::Unbounded;
 use crate::{Profiles, Result};
 

@@ -1,6 +1,5 @@
 //! Compares a compiled model's results with a reference's, and finds the node at which they part.
 
-pub(crate) mod compare;
 mod dimensions;
 mod divergence;
 mod evidence;
@@ -20,13 +19,13 @@ use trtforge_formats::check_unchanged;
 use trtforge_graph::{Model, Node, SourceFile};
 use trtforge_tensor::{DType, Tensor};
 
-pub use compare::{Blank, Difference, Excuse};
+pub use crate::difference::{Blank, Comparison, Difference, Excuse};
 pub use repro::Repro;
-pub use verdict::{Comparison, Divergence, Finding, Mismatch, Reference, Verdict};
+pub use verdict::{Divergence, Finding, Mismatch, Reference, Verdict};
 
 use crate::onnx_runtime::{OrtModel, Purpose};
 use crate::partition::in_onnx_operators;
-use crate::report::some_of;
+use crate::reports::some_of;
 use crate::samples::Sample;
 use crate::{
     Compiled, Device, Error, Notice, Precision, Profiles, Result, Session, SessionSettings,

@@ -6,10 +6,10 @@ use trtforge_converters::rounds_to_quantized;
 use trtforge_graph::{Graph, Node, ValueId};
 use trtforge_tensor::{DType, Tensor};
 
-use super::compare::{Difference, Excuse, Tolerance};
 use super::divergence::reference;
 use super::judge::{Case, Judge};
 use crate::Result;
+use crate::difference::{Difference, Excuse, Tolerance};
 use crate::onnx_runtime::{OrtModel, Purpose};
 
 /// A few units in the last place of a float32.

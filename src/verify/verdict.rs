@@ -5,7 +5,7 @@ use std::fmt;
 use serde::Serialize;
 use trtforge_graph::OpKind;
 
-use super::{Difference, Repro};
+use super::{Comparison, Difference, Repro};
 
 /// What verification found.
 #[derive(Serialize)]
@@ -27,17 +27,6 @@ pub enum Reference {
     OnnxRuntime,
     /// The caller gave them.
     Stored,
-}
-
-/// One set of inputs, and how far the outputs were from the reference's.
-#[derive(Clone, Debug, Serialize)]
-pub struct Comparison {
-    /// Each input's name and shape.
-    pub inputs: Vec<(String, Vec<usize>)>,
-    /// By name. Empty if the inputs were skipped.
-    pub outputs: Vec<(String, Difference)>,
-    /// Why the reference takes no inputs at or near these shapes.
-    pub skipped: Option<String>,
 }
 
 /// An output that is wrong, and what the search for the cause found.

@@ -22,6 +22,7 @@ mod files;
 mod folding;
 mod fusion;
 mod half_precision;
+mod imports;
 mod indices;
 #[cfg(feature = "tensorrt")]
 mod inspect;

@@ -9,8 +9,8 @@ use crate::OutputFile;
 use crate::cli::options::ModelArgs;
 use crate::cli::terminal::say;
 use crate::cli::{Environment, Status, print};
-use crate::report::BuildReport;
-use crate::report::units::bytes;
+use crate::reports::BuildReport;
+use crate::reports::units::bytes;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -7,8 +7,9 @@ use anyhow::Result;
 use crate::cli::options::ModelArgs;
 use crate::cli::terminal::{note, say, say_json, say_lines};
 use crate::cli::{Environment, Status, hints, print};
-use crate::report::units::{bytes, flops};
-use crate::report::{CheckReport, NetworkReport, NodeCost, PartitionReport, PortReport, some_of};
+use crate::compile::CheckReport;
+use crate::reports::units::{bytes, flops};
+use crate::reports::{NetworkReport, NodeCost, PartitionReport, PortReport, some_of};
 use crate::{Error, OutputFile};
 
 /// How many segments, and inputs or outputs of one, are printed.

@@ -8,7 +8,7 @@ use crate::cli::hints::shell_word;
 use crate::cli::options::ModelArgs;
 use crate::cli::terminal::say;
 use crate::cli::{Environment, Status, print};
-use crate::report::units::bytes;
+use crate::reports::units::bytes;
 use crate::{Dimension, Input, ParserVersion, Precision, Profiles, Range};
 
 #[derive(clap::Args)]

@@ -7,8 +7,8 @@ use anyhow::Result;
 use crate::cli::options::ModelArgs;
 use crate::cli::terminal::{say, say_json};
 use crate::cli::{Environment, Status, print};
-use crate::report::units::bytes;
-use crate::report::{EngineReport, InspectReport, PartitionReport, some_of};
+use crate::reports::units::bytes;
+use crate::reports::{DeclinedRewrite, EngineReport, InspectReport, PartitionReport, some_of};
 use crate::{Opened, OutputFile};
 
 #[derive(clap::Args)]
@@ -105,5 +105,8 @@ fn engine_lines(engine: &EngineReport) -> Vec<String> {
         };
         lines.push(format!("{}: {}{nodes}", finding.kind, finding.count));
     }
+    lines.extend(engine.declined.iter().map(|DeclinedRewrite { rewrite, reason, nodes }| {
+        format!("Could not {rewrite} at {}: {reason}", some_of(nodes))
+    }));
     lines
 }

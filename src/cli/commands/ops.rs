@@ -9,7 +9,7 @@ use trtforge_registry::{Converter, DEFAULT_PRIORITY};
 
 use crate::cli::Status;
 use crate::cli::terminal::{say, say_json, say_lines};
-use crate::report::OperatorReport;
+use crate::reports::OperatorReport;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -9,7 +9,7 @@ use super::summary::inform;
 use super::{Args, IoFormats, Verbosity, precision, shapes};
 use crate::cli::terminal::note;
 use crate::cli::{Environment, print};
-use crate::report::{PrecisionReport, units};
+use crate::reports::{PrecisionReport, units};
 use crate::{Artifact, BuilderSettings, DType, Model, Settings, Target};
 
 pub fn build(args: &Args, model: &Model, environment: &Environment) -> Result<Artifact> {

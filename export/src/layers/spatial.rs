@@ -8,7 +8,7 @@ use trtforge_layers::{
 };
 use trtforge_tensor::{Dim, Tensor};
 
-use crate::export::writer::{Writer, optional};
+use crate::writer::{Writer, optional};
 
 /// `padding_of` gives the padding before and after a spatial axis.
 fn window_attributes(

@@ -1,5 +1,8 @@
 //! From a model to the layer network of one engine.
 
+pub(crate) mod flops;
+mod reports;
+
 use std::collections::HashMap;
 use std::mem::take;
 

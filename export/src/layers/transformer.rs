@@ -4,7 +4,7 @@ use trtforge_graph::ValueId;
 use trtforge_layers::{Layer, ReduceOperation};
 use trtforge_tensor::{DType, Dim, Tensor};
 
-use crate::export::writer::{Writer, optional};
+use crate::writer::{Writer, optional};
 
 /// The opset that brought Attention and RotaryEmbedding.
 const TRANSFORMER_OPSET: u32 = 23;

@@ -1,4 +1,4 @@
-//! Puts the nodes of each segment in its place in the partition's model.
+//! Puts the nodes of each network in its place in the outer model.
 
 use std::collections::{HashMap, HashSet};
 
@@ -7,75 +7,54 @@ use trtforge_layers::{ParserVersion, Port};
 
 use super::opsets;
 use super::writer::{BASE_OPSET, Writer, declared};
-use crate::partition::{Partition, is_segment};
-use crate::{Error, Result, Segment};
+use crate::{Outer, Part};
 
 /// The oldest IR version that has each opset from [`BASE_OPSET`] on. A newer opset is the model's own.
 const IR_VERSIONS: [i64; 4] = [9, 10, 10, 11];
 
 /// `original` is the model that was converted.
-pub(super) fn assemble(
-    partition: &Partition,
-    original: &Model,
-    parser: ParserVersion,
-) -> Result<Model> {
-    let mut model = Model::clone(&partition.outer);
-    if partition.is_whole {
-        declare_ports(&mut model, &partition.segments[0], original);
+pub fn assemble(outer: &Outer, original: &Model, parser: ParserVersion) -> Result<Model, String> {
+    let mut model = outer.model.clone();
+    if outer.is_whole {
+        declare_ports(&mut model, &outer.parts[0], original);
     }
-    let own_opset = model.header.opsets.get("").filter(|_| partition.has_nodes_outside());
+    let own_opset = model.header.opsets.get("").filter(|_| outer.has_own_nodes);
     let (mut opset, mut written) =
         (own_opset.map_or(BASE_OPSET, |&own| own.max(BASE_OPSET)), Vec::new());
     let places: Vec<_> =
-        model.graph.nodes.iter().filter(|node| is_segment(node.kind)).cloned().collect();
+        model.graph.nodes.iter().filter(|node| node.kind == outer.placeholder).cloned().collect();
     let mut aliases = HashMap::new();
-    for (place, segment) in places.iter().zip(&partition.segments) {
-        let (nodes, needed) = write_segment(&mut model, place, segment, parser, &mut aliases);
+    for (place, part) in places.iter().zip(&outer.parts) {
+        let (nodes, needed) = write_part(&mut model, place, part, parser, &mut aliases);
         written.push(nodes);
         opset = opset.max(needed);
     }
     opsets::raise(&mut model, opset)?;
     let mut written = written.into_iter();
     let in_place = |node: Node| {
-        if is_segment(node.kind) { written.next().unwrap_or_default() } else { vec![node] }
+        if node.kind == outer.placeholder { written.next().unwrap_or_default() } else { vec![node] }
     };
     model.graph.nodes = model.graph.nodes.drain(..).flat_map(in_place).collect();
     rename(&mut model.graph, &aliases);
 
     let ir_version = IR_VERSIONS[IR_VERSIONS.len().min((opset - BASE_OPSET) as usize + 1) - 1];
-    model.header.ir_version = if partition.has_nodes_outside() {
-        model.header.ir_version.max(ir_version)
-    } else {
-        ir_version
-    };
+    model.header.ir_version =
+        if outer.has_own_nodes { model.header.ir_version.max(ir_version) } else { ir_version };
     model.header.metadata = original.header.metadata.clone();
-    model
-        .normalize()
-        .map_err(|error| Error::Export(format!("the exported graph is malformed: {error}")))?;
+    model.normalize().map_err(|error| format!("the exported graph is malformed: {error}"))?;
     Ok(model)
 }
 
 /// A whole model has the engine's types, and the model's names for its dimensions.
-fn declare_ports(model: &mut Model, segment: &Segment, original: &Model) {
-    let (network, mut names) = (&segment.network, Vec::new());
-    for ((&id, port), input) in
-        model.graph.inputs.iter().zip(&network.inputs).zip(&segment.profiles.span.inputs)
-    {
+fn declare_ports(model: &mut Model, part: &Part, original: &Model) {
+    let (network, mut names) = (part.network, Vec::new());
+    for ((&id, port), input) in model.graph.inputs.iter().zip(&network.inputs).zip(&part.inputs) {
         let mut ty = declared(&network[port.tensor]);
-        for (axis, ((declared, dim), given)) in ty
-            .shape
-            .iter_mut()
-            .flatten()
-            .zip(&network[port.tensor].shape)
-            .zip(&input.dims)
-            .enumerate()
-        {
-            // TensorRT-RTX fails where a named dimension meets an unnamed one.
-            if dim.fixed().is_none() {
-                let name = given.name.clone().unwrap_or(format!("{}_{axis}", input.name));
-                *declared = DeclaredDim::Named(name.clone());
-                names.push((dim, name));
-            }
+        let dims = ty.shape.iter_mut().flatten().zip(&network[port.tensor].shape).zip(&input.dims);
+        // TensorRT-RTX fails where a named dimension meets an unnamed one.
+        for ((declared, dim), (name, _)) in dims.filter(|((_, dim), _)| dim.fixed().is_none()) {
+            *declared = DeclaredDim::Named(name.clone());
+            names.push((dim, name.clone()));
         }
         model.values[id.index()].declared = Some(ty);
     }
@@ -108,17 +87,17 @@ fn declare_ports(model: &mut Model, segment: &Segment, original: &Model) {
     }
 }
 
-/// The nodes that take the place of a segment's node, and the opset that they need. `aliases` gets
+/// The nodes that take the place of a part's node, and the opset that they need. `aliases` gets
 /// each of its outputs that is just another value.
-fn write_segment(
+fn write_part(
     model: &mut Model,
     place: &Node,
-    segment: &Segment,
+    part: &Part,
     parser: ParserVersion,
     aliases: &mut HashMap<ValueId, ValueId>,
 ) -> (Vec<Node>, u32) {
     let (network, inputs): (_, Vec<_>) =
-        (&segment.network, place.inputs.iter().flatten().copied().collect());
+        (part.network, place.inputs.iter().flatten().copied().collect());
     let mut writer = Writer::new(model, network, &inputs, parser);
     let type_outside = |writer: &Writer, id: ValueId, port: &Port| {
         writer.model[id]
@@ -131,7 +110,7 @@ fn write_segment(
         let inside = writer.cast(id, type_outside(&writer, id, port), network[port.tensor].dtype);
         writer.scope().values.insert(port.tensor, inside);
     }
-    let results = writer.guarded_outputs(&segment.profiles.span.inputs);
+    let results = writer.guarded_outputs(&part.inputs);
     let mut renamed = Vec::new();
     for ((&id, port), result) in place.outputs.iter().zip(&network.outputs).zip(results) {
         let Some(id) = id else { continue };

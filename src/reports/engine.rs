@@ -42,6 +42,19 @@ pub struct EngineReport {
     pub kernels: Option<Vec<Kernel>>,
     /// What costs speed.
     pub findings: Vec<Finding>,
+    /// The rewrites for fewer kernels that matched and did not apply. A saved engine does not know them.
+    pub declined: Vec<DeclinedRewrite>,
+}
+
+/// The places where one rewrite did not apply, for one reason.
+#[derive(Clone, Debug, Serialize)]
+pub struct DeclinedRewrite {
+    /// What it would do, such as `merge projections`.
+    pub rewrite: String,
+    /// Why it did not.
+    pub reason: String,
+    /// The model's names for the nodes.
+    pub nodes: Vec<String>,
 }
 
 /// What an input may be.

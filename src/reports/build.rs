@@ -6,7 +6,6 @@ use serde::Serialize;
 use trtforge_tensor::DType;
 
 use super::{EngineReport, EngineTotals, PartitionReport};
-use crate::{Compiled, Segment};
 
 /// How a build went.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -48,18 +47,6 @@ pub struct RetypedPort {
     pub in_model: DType,
     /// Its type in the engine.
     pub in_engine: DType,
-}
-
-impl RetypedPort {
-    /// A saved partition has Casts in their place, and float32 changes only when asked to.
-    pub(crate) fn list(compiled: &Compiled) -> Vec<Self> {
-        let whole = compiled.segments().iter().filter(|_| compiled.partition.is_whole);
-        let retyped =
-            whole.flat_map(Segment::retyped_ports).filter(|port| port.1 != DType::Float32);
-        retyped
-            .map(|(name, in_model, in_engine)| Self { name: name.into(), in_model, in_engine })
-            .collect()
-    }
 }
 
 /// A file that was written.

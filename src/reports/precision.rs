@@ -1,9 +1,6 @@
 //! What half precision did to a model.
 
 use serde::Serialize;
-use trtforge_passes::precision::{Reason, Report};
-
-use crate::Segment;
 
 /// What half precision did to a model. It is empty for float32.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -56,33 +53,5 @@ impl MatmulFlops {
     /// Rounded down, so that 100 means all.
     pub fn percent_in_16_bits(self) -> u128 {
         u128::from(self.in_16_bits) * 100 / u128::from(self.all.max(1))
-    }
-}
-
-impl PrecisionReport {
-    pub(crate) fn new(report: &Report, segments: &[Segment]) -> Self {
-        let add = |sum: MatmulFlops, next: MatmulFlops| MatmulFlops {
-            in_16_bits: sum.in_16_bits.saturating_add(next.in_16_bits),
-            all: sum.all.saturating_add(next.all),
-            is_complete: sum.is_complete && next.is_complete,
-        };
-        let matmul_flops =
-            segments.iter().map(Segment::matmul_flops).reduce(add).filter(|flops| flops.all > 0);
-        let float32 = report.float32.iter().map(|(reason, nodes)| Float32Group {
-            reason: reason.to_string(),
-            nodes: nodes.iter().map(ToString::to_string).collect(),
-        });
-        let assumptions = report.assumptions().into_iter().map(|(assumption, names)| Assumption {
-            assumption,
-            names: names.into_iter().map(String::from).collect(),
-        });
-        Self {
-            float32: float32.collect(),
-            assumptions: assumptions.collect(),
-            matmul_flops,
-            quantization: None,
-            may_gain_from_calibration: report.float32.contains_key(&Reason::OutOfRange)
-                && matmul_flops.is_some_and(|flops| flops.percent_in_16_bits() < 90),
-        }
     }
 }

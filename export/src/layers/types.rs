@@ -5,7 +5,7 @@ use trtforge_graph::ValueId;
 use trtforge_layers::{Layer, LayerKind, NVFP4_BLOCK, TensorId, TensorType};
 use trtforge_tensor::{DType, Tensor};
 
-use crate::export::writer::{Writer, operand};
+use crate::writer::{Writer, operand};
 
 /// The opset that brought scales for blocks.
 const BLOCKS_OPSET: u32 = 21;
@@ -14,12 +14,7 @@ const FLOAT4_OPSET: u32 = 23;
 impl Writer<'_> {
     /// TensorRT 10 casts uint8 only to and from floats, and int8 only by quantizing. Float32 holds
     /// both exactly.
-    pub(in crate::export) fn converted(
-        &mut self,
-        x: ValueId,
-        ty: &TensorType,
-        to: DType,
-    ) -> ValueId {
+    pub(crate) fn converted(&mut self, x: ValueId, ty: &TensorType, to: DType) -> ValueId {
         let is_byte = |dtype| matches!(dtype, DType::Int8 | DType::UInt8);
         if ty.dtype == to || !(is_byte(ty.dtype) || is_byte(to)) {
             return self.cast(x, ty.dtype, to);

@@ -1,49 +1,12 @@
 //! What a dry run found.
 
-use std::cmp::Reverse;
 use std::fmt;
 
 use serde::Serialize;
 use trtforge_layers::{Network, Port};
 use trtforge_tensor::{DType, Dim, ShapeText};
 
-use super::{PartitionReport, PrecisionReport, StaticCost};
-use crate::{Compiled, Refused, Segment};
-
-const HEAVIEST: usize = 5;
-
-/// What a dry run found.
-#[derive(Clone, Default, Serialize)]
-pub struct CheckReport {
-    /// Whether the whole model becomes one engine.
-    pub converts: bool,
-    /// The number of nodes, those of subgraphs included.
-    pub nodes: usize,
-    /// What does not convert.
-    #[serde(flatten)]
-    pub refused: Refused,
-    /// The one engine's network, if the model converts.
-    #[serde(flatten)]
-    pub network: Option<NetworkReport>,
-    /// What is in 16 bits.
-    #[serde(flatten)]
-    pub precision: PrecisionReport,
-    /// What fallback would make of the model.
-    #[serde(rename = "split", skip_serializing_if = "Option::is_none")]
-    pub partition: Option<PartitionReport>,
-    /// The nodes that ONNX Runtime cannot run either. With any, there is no partition.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub stranded: Option<Refused>,
-    #[serde(skip)]
-    pub(crate) compiled: Option<Compiled>,
-}
-
-impl CheckReport {
-    /// The networks that TensorRT would get.
-    pub fn segments(&self) -> &[Segment] {
-        self.compiled.as_ref().map_or(&[], Compiled::segments)
-    }
-}
+use super::StaticCost;
 
 /// One network, at the OPT shapes.
 #[derive(Clone, Debug, Serialize)]
@@ -75,17 +38,6 @@ pub struct WaitReport {
     /// The node of each loop and conditional that data controls.
     #[serde(rename = "data_conditions")]
     pub conditions: Vec<String>,
-}
-
-impl WaitReport {
-    pub(super) fn new(segment: &Segment) -> Self {
-        let inputs = &segment.profiles.span.inputs;
-        let waits = segment.network.waits(|index| !inputs[index].values.is_empty());
-        let [dimensions, mut conditions] = [waits.dimensions, waits.conditions]
-            .map(|nodes| nodes.iter().map(ToString::to_string).collect::<Vec<_>>());
-        conditions.dedup();
-        Self { dimensions, conditions }
-    }
 }
 
 /// One node's share of a network's cost.
@@ -145,29 +97,5 @@ impl PortReport {
             Self { name: name.clone(), dtype: ty.dtype, shape: ty.shape.iter().map(dim).collect() }
         };
         ports.iter().map(report).collect()
-    }
-}
-
-impl NetworkReport {
-    pub(crate) fn new(segment: &Segment) -> Self {
-        let (network, (cost, mut nodes)) = (&segment.network, segment.static_costs());
-        nodes.retain(|(_, cost)| *cost != StaticCost::default());
-        nodes.sort_by_key(|(_, cost)| Reverse(cost.flops));
-        let mut rest = nodes.split_off(HEAVIEST.min(nodes.len()));
-        rest.retain(|(_, cost)| cost.weight_bytes > 0);
-        rest.sort_by_key(|(_, cost)| Reverse(cost.weight_bytes));
-        nodes.extend(rest.into_iter().take(HEAVIEST));
-        Self {
-            layers: network.layers.len(),
-            cost,
-            flops_are_complete: segment.knows_all_flops(),
-            waits: WaitReport::new(segment),
-            heaviest: nodes
-                .into_iter()
-                .map(|(node, cost)| NodeCost { node: node.into(), cost })
-                .collect(),
-            inputs: PortReport::list(network, &network.inputs),
-            outputs: PortReport::list(network, &network.outputs),
-        }
     }
 }

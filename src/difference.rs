@@ -262,6 +262,17 @@ impl fmt::Display for Difference {
     }
 }
 
+/// One set of inputs, and how far the outputs were from the reference's.
+#[derive(Clone, Debug, Serialize)]
+pub struct Comparison {
+    /// Each input's name and shape.
+    pub inputs: Vec<(String, Vec<usize>)>,
+    /// By name. Empty if the inputs were skipped.
+    pub outputs: Vec<(String, Difference)>,
+    /// Why the reference takes no inputs at or near these shapes.
+    pub skipped: Option<String>,
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

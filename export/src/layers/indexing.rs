@@ -4,7 +4,7 @@ use trtforge_graph::ValueId;
 use trtforge_layers::{GatherMode, Layer, Reshape, ScatterMode, Shuffle, TopKOperation};
 use trtforge_tensor::{DType, Dim, Tensor};
 
-use crate::export::writer::{Writer, operand};
+use crate::writer::{Writer, operand};
 
 impl Writer<'_> {
     pub(super) fn shuffle(&mut self, layer: &Layer, shuffle: &Shuffle) -> ValueId {

@@ -2,7 +2,7 @@
 
 use trtforge_tensor::Tensor;
 
-use crate::verify::compare::{LEAST_SPREAD, is_fill_beside};
+use crate::difference::{LEAST_SPREAD, is_fill_beside};
 
 /// Of a larger output, only this many elements are compared, so that references stay small.
 const MOST_ELEMENTS: usize = 1 << 18;

@@ -5,24 +5,8 @@ use std::collections::{HashMap, HashSet};
 use trtforge_layers::{Layer, LayerKind, MatrixOperation, Network, TensorId};
 use trtforge_tensor::{Bounds, Dim, Symbol};
 
-use crate::report::MatmulFlops;
+use crate::reports::{MatmulFlops, StaticCost};
 use crate::{Input, Segment};
-
-/// What some layers cost, as far as their shapes tell.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize)]
-pub struct StaticCost {
-    /// A multiply-add counts as two, any other computed element as one, and a loop's body once.
-    pub flops: u64,
-    /// The size of their weights.
-    pub weight_bytes: u64,
-}
-
-impl std::ops::AddAssign for StaticCost {
-    fn add_assign(&mut self, other: Self) {
-        self.flops = self.flops.saturating_add(other.flops);
-        self.weight_bytes += other.weight_bytes;
-    }
-}
 
 impl Segment {
     /// The total and each node's share, at the inputs' OPT shapes. Shared weights count once, for

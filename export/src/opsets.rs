@@ -4,8 +4,6 @@
 use trtforge_graph::{Attribute, Graph, Model, Node, ValueId};
 use trtforge_tensor::Tensor;
 
-use crate::{Error, Result};
-
 /// The operator, the opset from which these attributes are inputs, and the first one's position.
 const MOVED_TO_INPUTS: [(&str, u32, &[&str], usize); 9] = [
     ("Clip", 11, &["min", "max"], 1),
@@ -19,7 +17,7 @@ const MOVED_TO_INPUTS: [(&str, u32, &[&str], usize); 9] = [
     ("Unsqueeze", 13, &["axes"], 1),
 ];
 
-pub(super) fn raise(model: &mut Model, to: u32) -> Result<()> {
+pub(super) fn raise(model: &mut Model, to: u32) -> Result<(), String> {
     let from = model.header.opsets.insert(String::new(), to).unwrap_or(to);
     let mut graph = std::mem::take(&mut model.graph);
     let mut raiser = Raiser { model, from, to, constants: Vec::new() };
@@ -48,7 +46,7 @@ fn set_default(node: &mut Node, name: &str, value: Attribute) {
 }
 
 impl Raiser<'_> {
-    fn graph(&mut self, graph: &mut Graph) -> Result<()> {
+    fn graph(&mut self, graph: &mut Graph) -> Result<(), String> {
         for mut node in std::mem::take(&mut graph.nodes) {
             node.subgraphs_mut().try_for_each(|inner| self.graph(inner))?;
             self.node(node, &mut graph.nodes)?;
@@ -69,7 +67,7 @@ impl Raiser<'_> {
         output
     }
 
-    fn node(&mut self, mut node: Node, nodes: &mut Vec<Node>) -> Result<()> {
+    fn node(&mut self, mut node: Node, nodes: &mut Vec<Node>) -> Result<(), String> {
         let (key, from, to) = (node.kind.key(), node.opset.min(self.from), self.to);
         let (operator, crosses) = (&*key, |opset| from < opset && opset <= to);
         let has_text = |name, text: &str| matches!(node.attribute(name), Some(Attribute::String(value)) if value == text);
@@ -87,10 +85,10 @@ impl Raiser<'_> {
             _ => false,
         };
         if has_no_equal {
-            return Err(Error::Export(format!(
+            return Err(format!(
                 "node `{}` stays outside TensorRT, and its {operator} of opset {from} has no equal in opset {to}; convert the model to that opset first",
                 node.name
-            )));
+            ));
         }
         match operator {
             "BatchNormalization" => drop(take(&mut node, "spatial")),

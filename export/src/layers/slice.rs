@@ -7,7 +7,7 @@ use trtforge_graph::ValueId;
 use trtforge_layers::{Layer, SampleMode, Slice};
 use trtforge_tensor::{DType, Dim};
 
-use crate::export::writer::{Writer, operand, optional};
+use crate::writer::{Writer, operand, optional};
 
 /// What happens along one axis.
 #[derive(Clone, Copy, PartialEq)]

@@ -4,6 +4,7 @@
 mod deviation;
 mod harm;
 mod measure;
+pub(crate) mod report;
 mod samples;
 mod search;
 
@@ -23,9 +24,9 @@ use crate::compile::half::{Ranges, pinned_nodes};
 use crate::compile::{Conversion, Retry};
 use crate::error::bad_setting;
 use crate::observer::Phase;
+use crate::partition::Executor;
 use crate::partition::Partition;
 use crate::samples::Sample;
-use crate::session::Executor;
 use crate::{Error, Fallback, Notice, Profiles, Result, Selector};
 use samples::Samples;
 use search::Search;

@@ -5,15 +5,14 @@
 
 use trtforge_graph::ValueId;
 use trtforge_layers::{LayerKind, ReduceOperation, TensorId};
-use trtforge_tensor::DType;
+use trtforge_tensor::{Bounds, DType};
 
-use super::is_bounded;
 use super::writer::{Writer, operand};
-use crate::{Input, Range};
+use crate::Limits;
 
 impl Writer<'_> {
     /// The network's outputs. `inputs` have the ranges that conversion relied on.
-    pub fn guarded_outputs(&mut self, inputs: &[Input]) -> Vec<ValueId> {
+    pub fn guarded_outputs(&mut self, inputs: &[Limits]) -> Vec<ValueId> {
         let network = self.network;
         let at_top_level = network.layers.iter().flat_map(|layer| &layer.outputs);
         let in_order: Vec<_> = at_top_level
@@ -38,15 +37,17 @@ impl Writer<'_> {
     }
 
     /// 1 or 0, as a vector of one element. `None` if there is nothing to check.
-    fn conditions(&mut self, inputs: &[Input]) -> Option<ValueId> {
+    fn conditions(&mut self, inputs: &[Limits]) -> Option<ValueId> {
         let (network, mut tests, mut checked) = (self.network, Vec::new(), Vec::new());
         for (port, input) in network.inputs.iter().zip(inputs) {
             let (x, ty) = (self.value(port.tensor), &network[port.tensor]);
-            for (axis, (dim, given)) in ty.shape.iter().zip(&input.dims).enumerate() {
-                if dim.fixed().is_none() && is_bounded(given) && !checked.contains(&dim) {
+            for (axis, (dim, (_, bounds))) in ty.shape.iter().zip(&input.dims).enumerate() {
+                if let Some(bounds) =
+                    bounds.filter(|_| dim.fixed().is_none() && !checked.contains(&dim))
+                {
                     checked.push(dim);
                     let length = self.length(x, axis, dim);
-                    tests.extend(self.within(length, given.range.map(|&length| length as i64)));
+                    tests.extend(self.within(length, bounds));
                 }
             }
             for (index, &range) in input.values.iter().enumerate() {
@@ -65,7 +66,7 @@ impl Writer<'_> {
         Some(self.reduce(ReduceOperation::Min, numbers, &[0], true))
     }
 
-    fn within(&mut self, number: ValueId, range: Range<i64>) -> [ValueId; 2] {
+    fn within(&mut self, number: ValueId, range: Bounds) -> [ValueId; 2] {
         [("Greater", range.min.saturating_sub(1)), ("Less", range.max.saturating_add(1))].map(
             |(operator, limit)| {
                 let limit = self.integer(limit);

@@ -7,7 +7,7 @@ use trtforge_layers::{
 };
 use trtforge_tensor::{DType, Tensor};
 
-use crate::export::writer::{Writer, operand};
+use crate::writer::{Writer, operand};
 
 /// The most digits that a converter splits an int64 into.
 const MOST_DIGITS: i64 = 64;
@@ -158,7 +158,7 @@ impl Writer<'_> {
         self.node("Or", &sides)
     }
 
-    pub(in crate::export) fn reduce(
+    pub(crate) fn reduce(
         &mut self,
         operation: ReduceOperation,
         x: ValueId,

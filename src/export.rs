@@ -1,27 +1,22 @@
-//! Writes a converted model as standard ONNX, for a TensorRT that trtforge cannot load.
-
-mod assemble;
-mod conditionals;
-mod facts;
-mod guard;
-mod layers;
-mod loops;
-mod opsets;
-mod writer;
+//! Converts a model for an ONNX parser, and saves it with what it was exported for.
 
 use std::path::Path;
 
 use serde_json::json;
+use trtforge_export::{Limits, Outer, Part, assemble};
 use trtforge_formats::check_unchanged;
 use trtforge_formats::onnx::{LARGEST_FILE, export};
-use trtforge_graph::Model;
+use trtforge_graph::{Model, OpKind};
 use trtforge_layers::{ParserVersion, Release};
 use trtforge_tensor::Bounds;
 
 use crate::artifact::stored::name_for;
-use crate::report::{ExportReport, RetypedPort};
+use crate::partition::SEGMENT_OPERATOR;
+use crate::reports::ExportReport;
 use crate::shapes::Unbounded;
-use crate::{Compiled, Compiler, Dimension, Error, Input, OutputFile, Profile, Result};
+use crate::{
+    Compiled, Compiler, Dimension, Error, Input, OutputFile, Profile, Range, Result, Segment,
+};
 
 /// The metadata that says what a file was exported for. Users keep these files, so a change to its
 /// meaning needs a new number.
@@ -35,9 +30,20 @@ pub struct Exported {
     report: ExportReport,
 }
 
-/// Whether conversion may have relied on either end of the dimension's range.
-fn is_bounded(dim: &Dimension) -> bool {
-    dim.range.min > 0 || dim.is_limited()
+fn part(segment: &Segment) -> Part<'_> {
+    let limits = |input: &Input| {
+        let dim = |(axis, dim): (usize, &Dimension)| {
+            let Range { min, max, .. } = dim.range;
+            let bounds = (min > 0 || dim.is_limited()).then(|| Bounds::new(min as i64, max as i64));
+            (dim.name.clone().unwrap_or(format!("{}_{axis}", input.name)), bounds)
+        };
+        let values = input.values.iter().map(|range| Bounds::new(range.min, range.max));
+        Limits { dims: input.dims.iter().enumerate().map(dim).collect(), values: values.collect() }
+    };
+    Part {
+        network: &segment.network,
+        inputs: segment.profiles.span.inputs.iter().map(limits).collect(),
+    }
 }
 
 impl Dimension {
@@ -66,12 +72,19 @@ impl Compiled {
         if self.segments().is_empty() {
             return Err(Error::NoEngine(self.partition().unwrap_or_default().into()));
         }
-        let mut model = assemble::assemble(&self.partition, &self.model, parser)?;
+        let outer = Outer {
+            model: &self.partition.outer,
+            placeholder: OpKind::named(SEGMENT_OPERATOR),
+            parts: self.segments().iter().map(part).collect(),
+            is_whole: self.partition.is_whole,
+            has_own_nodes: self.partition.has_nodes_outside(),
+        };
+        let mut model = assemble(&outer, &self.model, parser).map_err(Error::Export)?;
         model.header.metadata.insert(METADATA_KEY.into(), self.export_metadata(parser).to_string());
         let report = ExportReport {
             nodes: model.graph.node_count(),
             opset: model.header.opsets[""],
-            retyped: RetypedPort::list(&self),
+            retyped: self.retyped_ports(),
             partition: self.partition(),
             precision: self.precision().clone(),
             ..ExportReport::default()
