@@ -83,6 +83,10 @@ impl Projection {
         self.weights.columns(&self.columns)
     }
 
+    pub fn has_all_columns(&self) -> bool {
+        self.weights.width() == self.columns.len()
+    }
+
     fn is_like(&self, other: &Self) -> bool {
         let key = |Self { heads, weights, .. }: &Self| {
             (weights.format(), heads.batch.clone(), heads.tokens.clone(), heads.width)

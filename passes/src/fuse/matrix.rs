@@ -91,16 +91,20 @@ impl Matrix {
         (self.codes.as_ref().map(Tensor::dtype), self.floats.shape()[0])
     }
 
+    pub fn width(&self) -> usize {
+        self.floats.shape()[1]
+    }
+
     /// Whether these columns are whole bytes.
     pub fn can_take(&self, columns: &Range<usize>) -> bool {
         let bits = self.codes.as_ref().map_or(8, |codes| codes.dtype().bits());
-        [columns.start, columns.end, self.floats.shape()[1]]
+        [columns.start, columns.end, self.width()]
             .into_iter()
             .all(|count| (count * bits).is_multiple_of(8))
     }
 
     pub fn columns(&self, columns: &Range<usize>) -> Self {
-        if columns.len() == self.floats.shape()[1] {
+        if columns.len() == self.width() {
             return self.clone();
         }
         let take = |matrix: &Tensor| side_by_side(vec![matrix.clone()], vec![columns.clone()]);

@@ -4,6 +4,7 @@
 use super::heads::{HEADS_FIRST, Projection, group_of};
 use super::matrix::Matrix;
 use super::scales::finite_bias;
+use super::unbiased::suits_fused_attention;
 use crate::rewrite::prelude::*;
 
 pub(super) fn merge() -> Rule<'static> {
@@ -11,6 +12,11 @@ pub(super) fn merge() -> Rule<'static> {
     rule("merge projections", matmul(x, Pattern::Any), move |m, b| {
         let group = group_of(m.graph, &m.layer)?;
         let Some(Projection { heads, .. }) = group.first() else { return Ok(m.result.clone()) };
+        let is_bare =
+            |of: &Projection| of.bias.is_none() && of.factor == 1.0 && of.has_all_columns();
+        if heads.batch == 1 && group.iter().all(is_bare) && suits_fused_attention(m.graph, &group) {
+            return Ok(m.result.clone());
+        }
         let weights = |of: &Projection| of.weights().scaled(b, &Tensor::vector(vec![of.factor]));
         let weights = Matrix::joined(&group.iter().map(weights).collect::<Result<Vec<_>>>()?);
         let mut all = b.layer(m.layer.kind.clone(), &[&m[x], &weights.emit(b, m[x].rank())?])?;

@@ -87,6 +87,19 @@ pub(super) fn biases_from_normalization() -> Rule<'static> {
     .saving_kernels()
 }
 
+/// Whether these are queries, keys and values that the fused attention can read from their matmuls.
+pub(super) fn suits_fused_attention(graph: &Graph, group: &[Projection]) -> bool {
+    let is_operand = |projection: &Projection| {
+        let (result, reader) = (&projection.result, graph.sole_reader(&projection.result));
+        result.dtype() == DType::Float16
+            && result.ty().fixed_shape().is_some()
+            && projection.heads.count == group[0].heads.count
+            && projection.weights().into_floats().is_some()
+            && reader.is_some_and(|reader| matches!(reader.kind, LayerKind::MatrixMultiply(..)))
+    };
+    group.len() == 3 && group.iter().all(is_operand)
+}
+
 /// The float16 queries, keys and values that are projected from `x`, but for casts and reshapes.
 fn attention_operands(graph: &Graph, x: &Value) -> Option<Vec<Projection>> {
     graph.readers(x).into_iter().find_map(|layer| match layer.kind {
@@ -95,18 +108,8 @@ fn attention_operands(graph: &Graph, x: &Value) -> Option<Vec<Projection>> {
             let next = graph.output(&layer);
             (next.shape().last() == x.shape().last()).then(|| attention_operands(graph, &next))?
         }
-        LayerKind::MatrixMultiply(..)
-            if x.dtype() == DType::Float16 && layer.inputs[0] == x.tensor_id() =>
-        {
-            let group = group_of(graph, &layer).ok()?;
-            let is_operand = |projection: &Projection| {
-                let reader = graph.sole_reader(&projection.result);
-                projection.heads.count == group[0].heads.count
-                    && projection.weights().into_floats().is_some()
-                    && reader
-                        .is_some_and(|reader| matches!(reader.kind, LayerKind::MatrixMultiply(..)))
-            };
-            (group.len() == 3 && group.iter().all(is_operand)).then_some(group)
+        LayerKind::MatrixMultiply(..) if layer.inputs[0] == x.tensor_id() => {
+            group_of(graph, &layer).ok().filter(|group| suits_fused_attention(graph, group))
         }
         _ => None,
     })
