@@ -7,9 +7,9 @@ use std::collections::hash_map::Entry;
 use std::fs::File;
 use std::io::{self, Write};
 use std::mem::ManuallyDrop;
-use std::os::fd::{FromRawFd, RawFd};
+use std::os::fd::{AsRawFd, FromRawFd, RawFd};
 use std::os::unix::net::UnixStream;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use bytes::Bytes;
 use trtforge_layers::Outline;
@@ -31,7 +31,7 @@ extern "C" fn take_over() {
     crate::allocator::return_large_blocks_at_once();
     // SAFETY: the driver made standard input the socket, and nothing else has run that could use it.
     let socket = unsafe { UnixStream::from_raw_fd(0) };
-    let driver = Arc::new(Driver { socket, turn: Mutex::new(()) });
+    let driver = Arc::new(Driver { socket, turn: Mutex::new(()), maps: OnceLock::new() });
     driver.tell(&build(&driver).map_or_else(Event::Failed, Event::Built));
     // SAFETY: nothing is buffered. The destructors of TensorRT's statics would only take time.
     unsafe { libc::_exit(0) }
@@ -41,6 +41,8 @@ struct Driver {
     socket: UnixStream,
     /// TensorRT logs from several threads.
     turn: Mutex<()>,
+    /// The files of weights.
+    maps: OnceLock<Vec<Bytes>>,
 }
 
 impl Driver {
@@ -61,6 +63,11 @@ impl Progress for Driver {
     }
 
     fn finish(&self, phase: &str) {
+        // TensorRT copies the weights that it reads, so the system may take their pages back first.
+        for map in self.maps.get().into_iter().flatten() {
+            // SAFETY: it is a whole read-only map of a file, whose pages come back when they are read.
+            unsafe { libc::madvise(map.as_ptr() as _, map.len(), libc::MADV_DONTNEED) };
+        }
         self.tell(&Event::PhaseFinished(phase.into()));
     }
 
@@ -80,9 +87,18 @@ struct PlanWriter {
     written: u64,
 }
 
+/// The disk starts on each piece of this size while the next one is written.
+const PIECE_BYTES: usize = 8 << 20;
+
 impl Write for PlanWriter {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let count = self.file.as_mut().map_or(Ok(bytes.len()), |file| file.write(bytes))?;
+        let mut count = bytes.len();
+        if let Some(file) = &mut self.file {
+            count = file.write(&bytes[..count.min(PIECE_BYTES)])?;
+            let (offset, flags) = (self.written as _, libc::SYNC_FILE_RANGE_WRITE);
+            // SAFETY: it takes no pointer. A failure shows when the driver syncs the file.
+            unsafe { libc::sync_file_range(file.as_raw_fd(), offset, count as _, flags) };
+        }
         self.written += count as u64;
         Ok(count)
     }
@@ -107,7 +123,8 @@ fn build(driver: &Arc<Driver>) -> Result<u64, Failure> {
         _ => Failure::Unable(format!("the builder's process got no network: {error}")),
     };
     let Order { outline, weights, options, plan } = receive(&driver.socket).map_err(unreceived)?;
-    let weights = map_weights(&outline, &weights).map_err(unreceived)?;
+    let (weights, maps) = map_weights(&outline, &weights).map_err(unreceived)?;
+    driver.maps.get_or_init(|| maps);
     // Neither is freed, as the process ends sooner without that.
     let network = ManuallyDrop::new(outline.into_network(weights));
     let definition = ManuallyDrop::new(builder.define(&network)?);
@@ -117,7 +134,8 @@ fn build(driver: &Arc<Driver>) -> Result<u64, Failure> {
     Ok(output.written)
 }
 
-fn map_weights(outline: &Outline, places: &[WeightPlace]) -> io::Result<Vec<Tensor>> {
+/// Each weight, and each file that holds some.
+fn map_weights(outline: &Outline, places: &[WeightPlace]) -> io::Result<(Vec<Tensor>, Vec<Bytes>)> {
     let (mut maps, mut tensors) = (HashMap::<RawFd, Bytes>::new(), Vec::new());
     for ((dtype, shape), &(file, offset)) in outline.weights.iter().zip(places) {
         let size = Tensor::size_in_bytes(*dtype, shape).map_err(io::Error::other)?;
@@ -128,5 +146,5 @@ fn map_weights(outline: &Outline, places: &[WeightPlace]) -> io::Result<Vec<Tens
         let bytes = map.ok_or(io::ErrorKind::UnexpectedEof)?.slice(offset..offset + size);
         tensors.push(Tensor::from_bytes(*dtype, shape.clone(), bytes).map_err(io::Error::other)?);
     }
-    Ok(tensors)
+    Ok((tensors, maps.into_values().collect()))
 }

@@ -50,6 +50,7 @@ pub fn spawn(
 ) -> io::Result<Child> {
     let (mut command, object) = (Command::new("/proc/self/exe"), shared_object()?);
     command.arg0("trtforge-builder").env(WORKER_VARIABLE, "1");
+    command.env("GLIBC_TUNABLES", crate::allocator::tunables_for_builder());
     command.stdin(OwnedFd::from(socket)).stdout(output.try_clone()?).stderr(output.try_clone()?);
     if let Some(folder) = library.path.parent().filter(|folder| folder.is_absolute()) {
         command.env(trtforge_locate::PATH_VARIABLE, folder);
