@@ -85,7 +85,8 @@ impl Emitter {
         self.origins.clear();
     }
 
-    /// The earliest tensor with this dimension that one of `nearby` is computed from, in its region.
+    /// An input with this dimension, or else the earliest such tensor that one of `nearby` is computed
+    /// from in its region. A later one might be kept alive for its shape alone.
     fn holder(&self, dim: &Dim) -> Option<(TensorId, usize)> {
         let before = |&id: &TensorId| {
             let layer = Some(&self.network.layers[self.producer(id)?]);
@@ -93,8 +94,10 @@ impl Emitter {
             inputs.flatten().copied().find(|&input| self.constant(input).is_none())
         };
         let axis = |id| Some((id, self.network[id].shape.iter().position(|other| other == dim)?));
-        let earliest = |&id| std::iter::successors(Some(id), before).filter_map(axis).last();
-        self.nearby.iter().find_map(earliest)
+        let inputs = self.network.inputs.iter().filter(|_| !self.nearby.is_empty());
+        let earlier = self.nearby.iter().flat_map(|&id| std::iter::successors(Some(id), before));
+        let earliest = || earlier.filter_map(axis).min_by_key(|&(id, _)| self.producer(id));
+        inputs.map(|port| port.tensor).find_map(axis).or_else(earliest)
     }
 
     pub fn constant(&self, id: TensorId) -> Option<&Tensor> {

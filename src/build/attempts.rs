@@ -12,14 +12,20 @@ use crate::compile::Retry;
 use crate::reports::{BuildReport, EngineReport, EngineTotals};
 use crate::{Artifact, Compiled, Error, Notice, Result};
 
+pub(crate) fn installed_release() -> Result<Release> {
+    Ok(match Library::load()?.version.product {
+        Product::Rtx => Release::Rtx1_7,
+        Product::Enterprise => Release::Enterprise11,
+    })
+}
+
 impl Compiled {
     /// A plain engine that is not cached is built into `output`, if there is one.
     pub(super) fn build_artifact(&self, output: Option<PlanFile>) -> Result<Artifact> {
         let version = Library::load()?.version;
-        let (release, provider) = match version.product {
-            Product::Rtx => (Release::Rtx1_7, Provider::Rtx),
-            Product::Enterprise => (Release::Enterprise11, Provider::Enterprise),
-        };
+        let release = installed_release()?;
+        let provider =
+            if release == Release::Rtx1_7 { Provider::Rtx } else { Provider::Enterprise };
         let compiler = self.compiler.with_settings(|settings| settings.target.release = release);
         let (mut retry, has_fallback) = (Retry::default(), compiler.settings.fallback.is_some());
         let mut attempt = match release == self.compiler.settings.target.release {

@@ -11,6 +11,7 @@ use std::path::Path;
 
 use crate::reports::BuildReport;
 use crate::{Artifact, Compiled, OutputFile, Result};
+pub(crate) use attempts::installed_release;
 use engine::PlanFile;
 
 impl Compiled {

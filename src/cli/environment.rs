@@ -11,7 +11,7 @@ use trtforge_profiler::cost::Costs;
 use super::console::Console;
 use super::logging;
 use super::terminal::{self, note};
-use crate::{Compiler, FileClaims, Opened, Settings, StageCosts, Trace};
+use crate::{Compiler, Device, FileClaims, Opened, Settings, StageCosts, Trace};
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -77,6 +77,21 @@ impl Environment {
     pub fn compiler(&self, mut settings: Settings) -> Compiler {
         settings.builder.keep_node_names |= self.is_tracing();
         Compiler::new(settings).observer(self.console.clone())
+    }
+
+    /// A compiler for a command that builds. It converts for the installed TensorRT at once, and leaves a
+    /// missing one for the build to report.
+    pub fn compiler_for_engines(&self, mut settings: Settings) -> Compiler {
+        settings.target.release = crate::build::installed_release().unwrap_or_default();
+        self.compiler(settings)
+    }
+
+    pub fn compiler_for(&self, device: Device, settings: Settings) -> Compiler {
+        if device == Device::Cpu {
+            self.compiler(settings)
+        } else {
+            self.compiler_for_engines(settings)
+        }
     }
 
     fn claim(&self, claim: impl FnOnce(&mut FileClaims) -> crate::Result<()>) -> crate::Result<()> {

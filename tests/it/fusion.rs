@@ -59,7 +59,7 @@ pub fn block(tokens: &str, changes: &[&str]) -> Onnx {
     model
 }
 
-fn also_gives(mut model: Onnx, name: &str) -> Onnx {
+pub fn also_gives(mut model: Onnx, name: &str) -> Onnx {
     model.graph.output.push(ValueInfo { name: name.into(), r#type: None });
     model
 }

@@ -120,6 +120,15 @@ fn calibration_lets_in_what_has_no_bound() {
 }
 
 #[test]
+fn samples_measure_a_matmul_before_a_small_factor_is_folded_into_it() {
+    let model = with_numbers("2 8", &["e = Exp x", "p = MatMul e w", "y = Mul p 0.001"]);
+    let folder = Folder::with(&model.constant("w", Tensor::new(&[8, 8], vec![4f32; 64])));
+    // Each sum is 95,000, and the result only 95.
+    folder.input("x", &filled(8.0));
+    assert_eq!(checked_share(&folder, "fp16 --calibrate in"), 0.0);
+}
+
+#[test]
 fn a_deep_stack_is_in_16_bits_only_while_its_estimated_size_leaves_room() {
     let share_with = |gain: &str| {
         let layer =

@@ -37,6 +37,7 @@ mod reader;
 mod registry;
 mod reports;
 mod segments;
+mod stages;
 #[cfg(gpu)]
 mod stand_in;
 mod support;

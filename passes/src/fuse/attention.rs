@@ -78,6 +78,26 @@ pub(super) fn in_pieces(network: &Network, options: &Options) -> Rule<'static> {
     })
 }
 
+/// The builder takes a choice between 0 and -inf for a boolean mask, and prepares that in about seven
+/// kernels. The logarithms of 1 and 0 are the same numbers.
+pub(super) fn mask_as_logarithm() -> Rule<'static> {
+    vars!(mask, is_allowed, is_hidden, sum);
+    let choice = layer!(Select, is_allowed, 0.0, f64::NEG_INFINITY)
+        | layer!(Select, is_hidden, f64::NEG_INFINITY, 0.0);
+    let pattern = layer!(SoftMax { .. }, sum.is(Pattern::Any + mask.is(choice)));
+    rule("write a mask as a logarithm", pattern.through_casts(), move |m, b| {
+        if is_16_bit(m[sum].dtype()) {
+            let logarithm = b.beside(&m[mask], || {
+                let allowed =
+                    m.get(is_allowed).map_or_else(|| b.not(&m[is_hidden]), |x| Ok(x.clone()))?;
+                b.log(&b.cast(&allowed, m[mask].dtype())?)
+            });
+            m.also_replace(&m[mask], logarithm?);
+        }
+        Ok(m.result.clone())
+    })
+}
+
 /// Splits a factor off the queries, where it is cheaper on the scores.
 fn without_factor(b: &Builder, query: Value, has_no_mask: bool) -> (Value, Option<Value>) {
     let Some((LayerKind::ElementWise(Prod), inputs)) = b.producer(&query) else {

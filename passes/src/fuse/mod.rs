@@ -19,6 +19,7 @@ use crate::rewrite::prelude::*;
 /// The plainest lowering has only the rule without which TensorRT's builder fails.
 pub(crate) fn rules(network: &Network, options: &Options) -> Vec<Rule<'static>> {
     let for_speed = [
+        attention::mask_as_logarithm(),
         scales::join_biases(),
         scales::into_convolution(),
         scales::into_quantized_kernel(),

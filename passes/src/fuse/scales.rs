@@ -41,9 +41,8 @@ pub(super) fn check_range(
             return Ok(());
         }
     }
-    let fits = |(peak, factor): (&f32, &f32)| {
-        is_normal((peak, factor)) || peak * factor.abs().min(1.0).ceil() == 0.0
-    };
+    let fits =
+        |(peak, factor): (&f32, &f32)| is_normal((peak, factor)) || *peak == 0.0 || *factor == 0.0;
     require!(
         peaks.iter().zip(factors.iter().cycle()).all(fits),
         "the weights of a channel would overflow or underflow"

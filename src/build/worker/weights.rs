@@ -83,3 +83,41 @@ impl WeightFiles {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use trtforge_layers::{Layer, LayerKind};
+    use trtforge_tensor::DType;
+
+    use super::*;
+
+    #[test]
+    fn each_weight_is_made_once_at_its_place_even_if_the_disk_cannot_take_it() {
+        let counted = Tensor::vector((0..MOST_BYTES_IN_MEMORY as i32 / 4).collect());
+        let large = Tensor::from_step(
+            DType::Int32,
+            counted.shape(),
+            "Copy".into(),
+            vec![counted.clone()],
+            |x| x[0].clone(),
+        );
+        let small = Tensor::vector(vec![7u8; 3]);
+        let constant = |tensor: &Tensor| {
+            let (inputs, outputs, source) = Default::default();
+            Layer { kind: LayerKind::Constant(tensor.clone()), inputs, outputs, source }
+        };
+        let network =
+            Network { layers: [&small, &large, &small].map(constant).into(), ..Network::default() };
+        for (folder, is_in_memory) in
+            [(std::env::temp_dir(), false), ("/no/such/folder".into(), true)]
+        {
+            let WeightFiles { files, places } = WeightFiles::of(&network, &folder, &()).unwrap();
+            let descriptor = files[0].as_raw_fd();
+            let target = std::fs::read_link(format!("/proc/self/fd/{descriptor}")).unwrap();
+            assert_eq!(target.to_string_lossy().contains("memfd:"), is_in_memory);
+            assert_eq!(places, [0, ALIGNMENT, 0].map(|offset| (descriptor, offset)));
+            let bytes = trtforge_formats::map_private_file(&files[0]).unwrap();
+            assert!(bytes.starts_with(&[7; 3]) && bytes[ALIGNMENT..] == counted.bytes()[..]);
+        }
+    }
+}

@@ -69,8 +69,9 @@ pub fn run(args: &Args, environment: &Environment) -> Result<Status> {
         timing: BenchSettings { schedule },
         layers: true,
     };
-    let results =
-        environment.compiler(args.model.settings()?).bench(&args.model.path, &benchmark)?;
+    let results = environment
+        .compiler_for_engines(args.model.settings()?)
+        .bench(&args.model.path, &benchmark)?;
     print::note_conversion(&results.precision, results.partition.as_ref());
     say_lines(&results)?;
     environment.console.has_printed_costs.store(true, Ordering::Relaxed);

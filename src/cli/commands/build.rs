@@ -32,7 +32,7 @@ pub fn run(args: &Args, environment: &Environment) -> Result<Status> {
     let mut settings = args.model.settings()?;
     (settings.builder.list_kernels, settings.builder.keep_node_names) =
         (args.report.is_some(), args.detailed);
-    let (compiler, start) = (environment.compiler(settings), Instant::now());
+    let (compiler, start) = (environment.compiler_for_engines(settings), Instant::now());
     let model = environment.open(&compiler, &args.model.path)?.into_model()?;
     let (reading, compiled) = (start.elapsed(), compiler.compile(&model)?);
     drop(model);

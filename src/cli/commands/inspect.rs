@@ -25,7 +25,7 @@ pub struct Args {
 
 pub fn run(args: &Args, environment: &Environment) -> Result<Status> {
     environment.will_write(&args.html)?;
-    let mut compiler = environment.compiler(args.model.settings()?);
+    let mut compiler = environment.compiler_for_engines(args.model.settings()?);
     compiler.lists_nodes = args.html.is_some();
     let (report, graph) = match environment.open(&compiler, &args.model.path)? {
         Opened::Artifact(artifact) => (artifact.inspect(0)?, None),

@@ -58,7 +58,7 @@ pub fn run(args: &Args, environment: &Environment) -> Result<Status> {
             .will_write(files.paths().iter().filter(|_| format != TensorFormat::Npz))
             .map(|()| files)
     };
-    let compiler = environment.compiler(args.model.settings()?);
+    let compiler = environment.compiler_for(settings.device, args.model.settings()?);
     let (files, inputs, mut session) = match environment.open(&compiler, &args.model.path)? {
         Opened::Model(mut model) => {
             let files = files_for(&model.names(&model.graph.outputs))?;

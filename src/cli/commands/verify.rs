@@ -42,7 +42,7 @@ pub fn run(args: &Args, environment: &Environment) -> Result<Status> {
     }
     let session = args.session.settings(args.device, environment)?;
     session.device.check()?;
-    let compiler = environment.compiler(args.model.settings()?);
+    let compiler = environment.compiler_for(session.device, args.model.settings()?);
     let mut model = environment.open(&compiler, &args.model.path)?.into_model()?;
     let inputs =
         args.inputs.as_ref().map(|place| compiler.read_inputs(&mut model, place)).transpose()?;

@@ -13,7 +13,7 @@ use crate::reports::{PrecisionReport, units};
 use crate::{Artifact, BuilderSettings, DType, Model, Settings, Target};
 
 pub fn build(args: &Args, model: &Model, environment: &Environment) -> Result<Artifact> {
-    let compiled = environment.compiler(settings(args, model)?).compile(model)?;
+    let compiled = environment.compiler_for_engines(settings(args, model)?).compile(model)?;
     // The hint would name an option of `build`.
     let precision =
         PrecisionReport { may_gain_from_calibration: false, ..compiled.precision().clone() };
