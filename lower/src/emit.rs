@@ -351,7 +351,7 @@ impl Emitter {
             Origin::Length(id, _) if self.network[*id].shape == dims => Some(*id),
             _ => None,
         });
-        if let Some(id) = whole_shape {
+        if let Some(id) = whole_shape.filter(|_| self.nearby.is_empty()) {
             return self.emit(LayerKind::Shape, &[id]);
         }
         let mut parts = Vec::new();

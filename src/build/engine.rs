@@ -119,9 +119,14 @@ impl Compiled {
         };
         let beside = output
             .and_then(|output| Some(std::path::absolute(output.path).ok()?.parent()?.to_owned()));
-        let folder = beside.unwrap_or_else(std::env::temp_dir);
-        let outcome =
-            worker::build(&segment.network, &options, gpu, Some(&file), &folder, observer)?;
+        let outcome = worker::build(
+            &segment.network,
+            &options,
+            gpu,
+            Some(&file),
+            beside.as_deref(),
+            observer,
+        )?;
         // Otherwise the plan could hold other weights than the key stands for.
         check_unchanged(&self.model.files)?;
         let Built { times, timings, log, plan_bytes } = match outcome {
@@ -167,17 +172,11 @@ impl Compiled {
         let (options, observer) =
             (segment.build_options(&self.compiler.settings), Quiet(&*self.compiler.observer));
         let gpu = self.compiler.settings.target.current_gpu;
-        let builds = |prefix: &Network| match worker::build(
-            prefix,
-            &options,
-            gpu,
-            None,
-            &std::env::temp_dir(),
-            &observer,
-        )? {
-            Ok(_) => Ok(true),
-            Err(failure) => rejection(failure).map(|_| false),
-        };
+        let builds =
+            |prefix: &Network| match worker::build(prefix, &options, gpu, None, None, &observer)? {
+                Ok(_) => Ok(true),
+                Err(failure) => rejection(failure).map(|_| false),
+            };
         Ok(blame::bisect(&segment.network, builds)?.iter().map(ToString::to_string).collect())
     }
 }

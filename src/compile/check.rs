@@ -3,7 +3,7 @@
 use serde::Serialize;
 use trtforge_graph::Model;
 
-use super::compiled::{Conversion, Retry};
+use super::compiled::Conversion;
 use super::{Compiled, Compiler};
 use crate::reports::{NetworkReport, PartitionReport, PrecisionReport};
 use crate::shapes::Unbounded;
@@ -48,8 +48,7 @@ impl Compiler {
     pub fn check(&self, model: &Model) -> Result<CheckReport> {
         let model = &self.prepare(model)?;
         let profiles = self.profiles(model, Unbounded::AllowFrom(1))?;
-        let conversion =
-            Conversion { compiler: self, model, retry: &Retry::default(), whole: None };
+        let conversion = Conversion::first(self, model);
         let fallback = self.settings.fallback.clone().unwrap_or_default();
         let mut report = CheckReport { nodes: model.graph.node_count(), ..CheckReport::default() };
 

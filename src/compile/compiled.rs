@@ -54,7 +54,12 @@ pub(crate) struct Conversion<'c> {
     pub whole: Option<&'c Compiled>,
 }
 
-impl Conversion<'_> {
+impl<'c> Conversion<'c> {
+    pub fn first(compiler: &'c Compiler, model: &'c Arc<Model>) -> Self {
+        static NO_RETRY: Retry = Retry { is_plain: false, rejected: Vec::new() };
+        Self { compiler, model, retry: &NO_RETRY, whole: None }
+    }
+
     fn lowering(&self) -> Lowering {
         let settings = &self.compiler.settings;
         Lowering {
@@ -169,8 +174,7 @@ impl Compiler {
     /// Converts a model for exactly these profiles.
     #[doc(hidden)]
     pub fn compile_within(&self, model: Arc<Model>, profiles: Profiles) -> Result<Compiled> {
-        let conversion =
-            Conversion { compiler: self, model: &model, retry: &Retry::default(), whole: None };
+        let conversion = Conversion::first(self, &model);
         conversion.compile(profiles, self.settings.fallback.as_ref())
     }
 }
@@ -215,12 +219,7 @@ impl Compiled {
 
     /// The whole model's network after the stage `recognise`. A partition is converted again as a whole.
     pub(crate) fn as_whole(&self) -> Result<Segment> {
-        let conversion = Conversion {
-            compiler: &self.compiler,
-            model: &self.model,
-            retry: &Retry::default(),
-            whole: None,
-        };
+        let conversion = Conversion::first(&self.compiler, &self.model);
         match self.partition.is_whole {
             true => Ok(self.recognised()[0].clone()),
             false => Ok(conversion.recognise(&self.profiles, None)?.segments.remove(0)),
@@ -254,8 +253,7 @@ impl Compiled {
     /// Converts a model that was cut from this one, in the same way.
     pub(crate) fn compile_part(&self, part: &Model, profiles: Profiles) -> Result<Self> {
         let (compiler, model) = (&self.compiler, &Arc::new(part.clone()));
-        let conversion =
-            Conversion { compiler, model, retry: &Retry::default(), whole: Some(self) };
+        let conversion = Conversion { whole: Some(self), ..Conversion::first(compiler, model) };
         conversion.compile(profiles, compiler.settings.fallback.as_ref())
     }
 

@@ -55,13 +55,13 @@ pub(super) fn memory_file() -> io::Result<File> {
 }
 
 /// Builds a network, and writes its plan to `plan`. `gpu` is the number of the current GPU, and `folder`
-/// has room for the weights. The inner error is TensorRT's failure.
+/// is the output's. The inner error is TensorRT's failure.
 pub(super) fn build(
     network: &Network,
     options: &BuildOptions,
     gpu: usize,
     plan: Option<&File>,
-    folder: &Path,
+    folder: Option<&Path>,
     observer: &dyn Observer,
 ) -> Result<std::result::Result<Built, Failure>> {
     let unstarted = |error| {

@@ -35,8 +35,12 @@ pub(super) struct WeightFiles {
 }
 
 impl WeightFiles {
-    /// `folder` is where the weights that recipes make may take up room.
-    pub fn of(network: &Network, folder: &Path, observer: &dyn Observer) -> io::Result<Self> {
+    /// `folder` is the output's, which may take the weights that recipes make. No other folder gets any.
+    pub fn of(
+        network: &Network,
+        folder: Option<&Path>,
+        observer: &dyn Observer,
+    ) -> io::Result<Self> {
         let _span = tracing::debug_span!("make weights").entered();
         let mut files: HashMap<MappedFile, Option<File>> = HashMap::new();
         let mut in_model = |tensor: &Tensor| {
@@ -71,9 +75,9 @@ impl WeightFiles {
             Ok(file)
         };
         // A full disk must not fail a build that memory has room for.
-        let on_disk = (size > MOST_BYTES_IN_MEMORY)
-            .then(|| tempfile::tempfile_in(folder).and_then(filled).ok());
-        let file = on_disk.flatten().map_or_else(|| memory_file().and_then(filled), Ok)?;
+        let folder = folder.filter(|_| size > MOST_BYTES_IN_MEMORY);
+        let on_disk = folder.and_then(|folder| tempfile::tempfile_in(folder).and_then(filled).ok());
+        let file = on_disk.map_or_else(|| memory_file().and_then(filled), Ok)?;
         let places = places
             .into_iter()
             .map(|place| place.unwrap_or_else(|offset| (file.as_raw_fd(), offset)));
@@ -111,7 +115,8 @@ mod tests {
         for (folder, is_in_memory) in
             [(std::env::temp_dir(), false), ("/no/such/folder".into(), true)]
         {
-            let WeightFiles { files, places } = WeightFiles::of(&network, &folder, &()).unwrap();
+            let WeightFiles { files, places } =
+                WeightFiles::of(&network, Some(&folder), &()).unwrap();
             let descriptor = files[0].as_raw_fd();
             let target = std::fs::read_link(format!("/proc/self/fd/{descriptor}")).unwrap();
             assert_eq!(target.to_string_lossy().contains("memfd:"), is_in_memory);

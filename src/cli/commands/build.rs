@@ -19,10 +19,10 @@ pub struct Args {
     /// The engine or, with --fallback, the ONNX model. An existing file is replaced only by a complete one
     #[arg(short, long, value_name = "FILE")]
     output: PathBuf,
-    /// Write the build's times, sizes and kernel totals as JSON
+    /// Write the build's times, sizes and kernel totals as JSON. The engine is then as with --detailed
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
-    /// Keep each kernel's nodes and types in the engine, for `inspect` and profilers. Launches get slower
+    /// Keep each kernel's nodes and types in the engine, for `inspect` and profilers. Other runtimes launch it more slowly
     #[arg(long, help_heading = "Builder")]
     detailed: bool,
 }
