@@ -34,7 +34,7 @@ pub enum LayerKind {
     /// Key and value may have fewer heads. A boolean mask is true where attending is allowed.
     Attention {
         causal: CausalMaskKind,
-        /// Whether weights that are NaN become 0. TensorRT's layer cannot do that, so a pass writes
+        /// Whether weights that are NaN become 0. TensorRT's layer cannot do that, so a rule writes
         /// such an attention in other layers.
         zeroes_nan: bool,
     },

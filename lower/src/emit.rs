@@ -20,6 +20,9 @@ use crate::{Error, Result, Value, decline};
 /// A dimension more complex than this is replaced by a new symbol, so that expressions stay small.
 pub(crate) const MAX_COMPLEXITY: usize = 48;
 
+/// How many layers a rule looks back for a tensor that has a dimension.
+const FURTHEST_HOLDER: usize = 64;
+
 /// Where the engine can read a symbol's value.
 #[derive(Clone, Copy)]
 enum Origin {
@@ -49,7 +52,8 @@ pub(crate) struct Emitter {
     /// The inputs that the caller rounds from float64.
     pub float64_inputs: FxHashSet<TensorId>,
     shared: FxHashMap<(LayerKind, Vec<Option<TensorId>>), usize>,
-    producers: FxHashMap<TensorId, usize>,
+    /// For each tensor, the index of its layer. An input has none.
+    producers: Vec<Option<usize>>,
     /// For each tensor, whether it is computed from shapes and constants alone.
     from_shapes: Vec<bool>,
     /// For each tensor, the index of the last layer of a loop or conditional that it depends on.
@@ -66,7 +70,11 @@ impl Emitter {
     pub fn holding(mut network: Network) -> Self {
         let (layers, count) = (std::mem::take(&mut network.layers), network.tensors.len());
         let (from_shapes, last_boundary) = (vec![false; count], vec![None; count]);
-        let mut emitter = Self { network, from_shapes, last_boundary, ..Self::default() };
+        let producers = vec![None; count];
+        let mut emitter =
+            Self { network, producers, from_shapes, last_boundary, ..Self::default() };
+        emitter.shared.reserve(layers.len());
+        emitter.network.layers.reserve(layers.len());
         for layer in layers {
             if is_shareable(&layer.kind) {
                 let key = (layer.kind.clone(), layer.inputs.clone());
@@ -95,7 +103,10 @@ impl Emitter {
         };
         let axis = |id| Some((id, self.network[id].shape.iter().position(|other| other == dim)?));
         let inputs = self.network.inputs.iter().filter(|_| !self.nearby.is_empty());
-        let earlier = self.nearby.iter().flat_map(|&id| std::iter::successors(Some(id), before));
+        let earlier = self
+            .nearby
+            .iter()
+            .flat_map(|&id| std::iter::successors(Some(id), before).take(FURTHEST_HOLDER));
         let earliest = || earlier.filter_map(axis).min_by_key(|&(id, _)| self.producer(id));
         inputs.map(|port| port.tensor).find_map(axis).or_else(earliest)
     }
@@ -114,6 +125,7 @@ impl Emitter {
             }
         }
         let id = self.network.add_tensor(ty);
+        self.producers.push(None);
         self.from_shapes.push(false);
         self.last_boundary.push(None);
         for (axis, dim) in self.network[id].shape.iter().enumerate() {
@@ -132,7 +144,7 @@ impl Emitter {
     }
 
     pub fn producer(&self, id: TensorId) -> Option<usize> {
-        self.producers.get(&id).copied()
+        self.producers[id.index()]
     }
 
     /// The tensor from whose shape or elements the engine reads a symbol.
@@ -190,7 +202,7 @@ impl Emitter {
         for &id in &layer.outputs {
             self.from_shapes[id.index()] = from_shapes;
             self.last_boundary[id.index()] = layer.kind.region().map(|_| index).or(inherited);
-            self.producers.insert(id, index);
+            self.producers[id.index()] = Some(index);
         }
         self.network.layers.push(layer);
     }

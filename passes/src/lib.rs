@@ -1,4 +1,4 @@
-//! The stages between conversion and TensorRT. Each is a list of rules; see [`rewrite`].
+//! The stages between conversion and TensorRT. Each is a list of rules, which `rewrite` applies.
 //!
 //! ```text
 //! convert ─► recognise ─► precision ─► fuse ─► legalize

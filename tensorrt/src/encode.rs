@@ -56,7 +56,7 @@ pub fn encode(kind: &LayerKind) -> TrtLayerParams {
             (p.operation, p.alpha, p.beta) = (*function as i32, alpha.0, beta.0)
         }
         Attention { causal, zeroes_nan } => {
-            assert!(!zeroes_nan, "the passes leave no such attention");
+            assert!(!zeroes_nan, "the stages leave no such attention");
             p.operation = *causal as i32
         }
         Cast(dtype) | Fill(dtype) => p.data_type = dtype_code(*dtype),

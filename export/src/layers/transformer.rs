@@ -84,7 +84,7 @@ impl Writer<'_> {
         self.node("Div", &[centred, deviation])
     }
 
-    /// The passes leave an attention layer only if the parser takes it.
+    /// The stage `fuse` leaves an attention layer only if the parser takes it.
     pub(super) fn causal_attention(&mut self, layer: &Layer) -> ValueId {
         let inputs = self.inputs(layer);
         self.opset = self.opset.max(TRANSFORMER_OPSET);

@@ -162,9 +162,13 @@ impl Graph {
                 continue;
             }
             for &input in layer.inputs.iter().flatten() {
+                let readers = &mut self.readers[input.index()];
                 match is_read {
-                    true => self.readers[input.index()].push(index),
-                    false => self.readers[input.index()].retain(|&reader| reader != index),
+                    true => readers.push(index),
+                    // A constant may have thousands of readers, and the earliest die first.
+                    false => {
+                        _ = readers.iter().position(|&at| at == index).map(|at| readers.remove(at))
+                    }
                 }
                 pending.push(input);
             }

@@ -25,7 +25,8 @@ pub(crate) mod prelude {
 /// Declines with this reason unless the condition holds.
 macro_rules! require {
     ($condition:expr, $reason:literal $(,)?) => {
-        if !$condition {
+        let holds: bool = $condition;
+        if !holds {
             trtforge_lower::decline!($reason);
         }
     };
