@@ -33,6 +33,7 @@
 
 #![warn(missing_docs)]
 
+#[cfg(feature = "tensorrt")]
 mod allocator;
 mod artifact;
 mod bench;

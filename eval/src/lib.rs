@@ -3,16 +3,21 @@
 //! Nothing here knows an ONNX operator. Floats are computed in float32 (sums in float64) and
 //! rounded to the layer's type; integers wrap.
 
+mod buffers;
+mod evaluator;
 mod fold;
 mod indices;
 mod kernels;
 mod machine;
+mod weights;
 
 use trtforge_layers::{LayerKind, Operand, RuleError, TensorType, infer};
 use trtforge_tensor::{DType, Dim, Tensor, with_threads};
 
+pub use buffers::Reuse;
+pub use evaluator::{Evaluator, Observe, resume, run, run_observed};
 pub use fold::{fold, fold_cast};
-pub use machine::{Failure, resume, run, run_observed, run_until};
+pub use machine::Failure;
 
 #[derive(Debug, thiserror::Error)]
 pub enum EvalError {
@@ -31,10 +36,14 @@ type Result<T> = std::result::Result<T, EvalError>;
 
 /// Computes one layer. Loops and conditionals need a whole network; see [`run`].
 pub fn evaluate(kind: &LayerKind, inputs: &[Option<&Tensor>]) -> Result<Vec<Tensor>> {
+    with_threads(|| compute(kind, inputs))
+}
+
+fn compute(kind: &LayerKind, inputs: &[Option<&Tensor>]) -> Result<Vec<Tensor>> {
     let shapes = output_shapes(kind, inputs)?;
     // A session runs many times, so it keeps the weights that recipes make.
     kind.weights().into_iter().for_each(|weights| _ = weights.bytes());
-    with_threads(|| kernels::compute(kind, &kernels::Inputs(inputs), &shapes))
+    kernels::compute(kind, &kernels::Inputs(inputs), &shapes)
 }
 
 /// Computes an elementwise layer on float64 tensors. `None` for a layer that is not supported.
@@ -59,13 +68,22 @@ fn output_shapes(kind: &LayerKind, inputs: &[Option<&Tensor>]) -> Result<Vec<Vec
 
 /// Infers the output types by applying TensorRT's rules to concrete inputs.
 fn output_types(kind: &LayerKind, inputs: &[Option<&Tensor>]) -> Result<Vec<(DType, Vec<usize>)>> {
-    let operand = |index: usize, tensor: &Tensor| Operand {
+    let operands = inputs.iter().enumerate().map(|(index, &t)| Some(operand(kind, index, t?)));
+    fitting_types(kind, &operands.collect::<Vec<_>>())
+}
+
+fn operand(kind: &LayerKind, index: usize, tensor: &Tensor) -> Operand {
+    Operand {
         ty: TensorType::of(tensor),
         elements: (kind.is_shape_input(index) && tensor.dtype().is_integer())
             .then(|| tensor.to_i64().iter().map(|&value| Dim::from(value)).collect()),
-    };
-    let operands: Vec<_> =
-        inputs.iter().enumerate().map(|(index, &t)| Some(operand(index, t?))).collect();
+    }
+}
+
+fn fitting_types(
+    kind: &LayerKind,
+    operands: &[Option<Operand>],
+) -> Result<Vec<(DType, Vec<usize>)>> {
     let fitting_shape = |ty: TensorType| {
         let shape = ty.fixed_shape().filter(|shape| {
             // A trial reservation turns an impossible size into an error instead of an abort.
@@ -76,5 +94,8 @@ fn output_types(kind: &LayerKind, inputs: &[Option<&Tensor>]) -> Result<Vec<(DTy
         });
         shape.map(|shape| (ty.dtype, shape)).ok_or(EvalError::TooLarge(ty))
     };
-    infer(kind, &operands)?.into_iter().map(fitting_shape).collect()
+    infer(kind, operands)?.into_iter().map(fitting_shape).collect()
 }
+
+#[cfg(test)]
+mod tests;

@@ -81,7 +81,6 @@ pub fn main() -> ExitCode {
 /// [`main`] for a host such as Python. The first word is the program's name. Returns the exit status.
 /// It takes over Ctrl-C, and ends the process itself after `--help` or a wrong option.
 pub fn run(words: Vec<OsString>) -> u8 {
-    crate::allocator::return_large_blocks_at_once();
     // Each output tries again, and reports a failure.
     _ = crate::files::occupy_standard_descriptors();
     let Some(words) = exec::screen(words, &Cli::command()) else {

@@ -127,7 +127,7 @@ pub(crate) fn observe(
     segment: &Segment,
     inputs: &[Tensor],
     policy: &mut Policy,
-    watch: &mut dyn FnMut(TensorId, &Tensor),
+    watch: trtforge_eval::Observe,
 ) -> Result<Vec<Tensor>> {
     let network = &segment.network;
     // Constants are judged by their own values.

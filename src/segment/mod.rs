@@ -3,10 +3,11 @@
 pub(crate) mod flops;
 mod reports;
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 use std::mem::take;
 
-use trtforge_eval::{EvalError, Failure};
+use trtforge_eval::{EvalError, Evaluator, Failure};
 use trtforge_formats::Direction;
 use trtforge_graph::Model;
 use trtforge_layers::Network;
@@ -125,19 +126,18 @@ impl Segment {
 
     /// Evaluates the network on the CPU. Inputs and outputs have the model's order and types.
     pub fn run_on_cpu(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-        self.run_for(inputs, &())
+        self.run_with(&mut Evaluator::new(Cow::Borrowed(&self.network)), inputs, &())
     }
 
-    /// [`Segment::run_on_cpu`], which the observer can cancel.
-    pub(crate) fn run_for(
+    /// [`Segment::run_on_cpu`] on an evaluator of this network. The observer can cancel it.
+    pub(crate) fn run_with(
         &self,
+        evaluator: &mut Evaluator,
         inputs: &[Tensor],
         observer: &dyn Observer,
     ) -> Result<Vec<Tensor>> {
         let _span = tracing::debug_span!("evaluate").entered();
-        match trtforge_eval::run_until(&self.network, &self.engine_inputs(inputs)?, &|| {
-            observer.is_cancelled()
-        }) {
+        match evaluator.run(&self.engine_inputs(inputs)?, &|| observer.is_cancelled()) {
             Err(Failure { error: EvalError::Stopped, .. }) => Err(Error::Cancelled),
             outputs => Ok(self.model_outputs(&outputs?)),
         }

@@ -8,10 +8,12 @@ mod load;
 mod runtime_cache;
 mod timings;
 
+use std::borrow::Cow;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use trtforge_eval::Evaluator;
 use trtforge_formats::{Direction, check_unchanged};
 use trtforge_graph::SourceFile;
 use trtforge_tensor::{DType, Tensor};
@@ -92,7 +94,8 @@ pub struct Session {
 }
 
 enum Segments {
-    Evaluated(Arc<Partition>),
+    /// With an evaluator for each segment.
+    Evaluated(Arc<Partition>, Vec<Evaluator<'static>>),
     #[cfg(gpu)]
     Loaded(engines::Engines),
 }
@@ -110,9 +113,13 @@ impl Compiled {
             let notice = Notice::NoEffect("the runtime cache", "nothing runs on a GPU");
             self.compiler.observer.notice(&notice);
         }
+        let evaluators = self
+            .segments()
+            .iter()
+            .map(|segment| Evaluator::new(Cow::Owned(segment.network.clone())));
         Ok(Session {
             executor: Executor::new(self.partition.outer.clone()),
-            segments: Segments::Evaluated(self.partition.clone()),
+            segments: Segments::Evaluated(self.partition.clone(), evaluators.collect()),
             profiles: self.profiles.clone(),
             outputs: self.output_types(),
             sources: self.model.files.clone(),
@@ -220,8 +227,9 @@ impl Session {
         let (inputs, observer) = (self.profiles.fit(inputs)?, &*self.observer);
         let outputs =
             self.executor.run(&inputs, observer, |number, inputs| match &mut self.segments {
-                Segments::Evaluated(partition) => observer
-                    .measure(Stage::Run, || partition.segments[number].run_for(inputs, observer)),
+                Segments::Evaluated(partition, evaluators) => observer.measure(Stage::Run, || {
+                    partition.segments[number].run_with(&mut evaluators[number], inputs, observer)
+                }),
                 #[cfg(gpu)]
                 Segments::Loaded(engines) => engines.run(number, inputs, observer),
             });
@@ -266,7 +274,7 @@ impl Session {
     /// What TensorRT's inspector says of each engine's layers: its JSON, or a line for each layer.
     pub fn describe_engines(&self, as_json: bool) -> Result<Vec<String>> {
         match (&self.segments, as_json) {
-            (Segments::Evaluated(_), _) => Ok(Vec::new()),
+            (Segments::Evaluated(..), _) => Ok(Vec::new()),
             #[cfg(gpu)]
             (Segments::Loaded(engines), _) => engines.describe(as_json),
         }
@@ -275,7 +283,7 @@ impl Session {
     /// Writes the kernels that have been compiled so far to [`SessionSettings::runtime_cache`], if any.
     pub fn save_runtime_cache(&self) -> Result<()> {
         match &self.segments {
-            Segments::Evaluated(_) => Ok(()),
+            Segments::Evaluated(..) => Ok(()),
             #[cfg(gpu)]
             Segments::Loaded(engines) => engines.save_runtime_cache(),
         }

@@ -80,7 +80,7 @@ pub struct LayerTimes {
 impl Session {
     /// Whether the whole model is one engine on a GPU.
     pub fn is_one_engine(&self) -> bool {
-        !matches!(self.segments, super::Segments::Evaluated(_))
+        !matches!(self.segments, super::Segments::Evaluated(..))
             && self.executor.model().graph.nodes.len() == 1
     }
 

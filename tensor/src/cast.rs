@@ -3,8 +3,6 @@
 use std::borrow::Cow;
 
 use bytemuck::Pod;
-use half::slice::HalfFloatSliceExt;
-use half::vec::HalfFloatVecExt;
 use half::{bf16, f16};
 
 use crate::minifloat::Minifloat;
@@ -33,20 +31,12 @@ impl Tensor {
     }
 
     pub fn to_f32(&self) -> Cow<'_, [f32]> {
-        Cow::Owned(match self.dtype() {
-            DType::Float32 => return self.storage(),
-            DType::Float16 => self.storage::<f16>().to_f32_vec(),
-            DType::Int8 => self.mapped::<i8, _>(f32::from),
-            DType::BFloat16 => self.mapped(bf16::to_f32),
-            // Going through f64 would round 64-bit integers twice.
-            DType::Int64 => self.mapped(|x: i64| x as f32),
-            DType::UInt64 => self.mapped(|x: u64| x as f32),
-            dtype if dtype.bits() <= 8 && self.len() > 256 => {
-                let numbers = Self::from_codes(dtype, &[256], 0..=u8::MAX).to_f32().into_owned();
-                self.codes().map(|code| numbers[usize::from(code)]).collect()
-            }
-            _ => self.to_f64().iter().map(|&x| x as f32).collect(),
-        })
+        if self.dtype() == DType::Float32 {
+            return self.storage();
+        }
+        let mut values = vec![0.0; self.len()];
+        self.dtype().widen(&self.storage(), &mut values);
+        values.into()
     }
 
     pub fn to_f64(&self) -> Cow<'_, [f64]> {
@@ -91,14 +81,13 @@ impl Tensor {
             _ if to == from => self.clone(),
             DType::Float64 => Self::new(shape, self.to_f64().into_owned()),
             DType::Float32 => Self::new(shape, self.to_f32().into_owned()),
-            DType::Float16 if from == DType::Float32 => {
-                Self::new(shape, Vec::<f16>::from_f32_slice(&self.storage()))
+            _ if from == DType::Float32 => {
+                let mut bytes = vec![0u8; to.bytes_for(self.len()).expect("the shape was checked")];
+                to.narrow(&self.storage(), &mut bytes);
+                Self::from_storage(to, shape, bytes)
             }
-            DType::Int8 if from == DType::Float32 => {
-                Self::new(shape, self.mapped(|x: f32| x as i64 as i8))
-            }
-            DType::Float16 => Self::new(shape, self.rounded(f16::from_f32, f16::from_f64)),
-            DType::BFloat16 => Self::new(shape, self.rounded(bf16::from_f32, bf16::from_f64)),
+            DType::Float16 => Self::new(shape, self.rounded(f16::from_f64)),
+            DType::BFloat16 => Self::new(shape, self.rounded(bf16::from_f64)),
             DType::Bool => Self::from_bools(shape, self.to_f64().iter().map(|&x| x != 0.0)),
             DType::UInt64 if from.is_float() => {
                 Self::new(shape, self.to_f64().iter().map(|&x| x as i128 as u64).collect())
@@ -118,7 +107,7 @@ impl Tensor {
             _ if to.is_integer() => Self::from_i64(to, shape, self.to_i64().into_owned()),
             _ => {
                 let encode = Minifloat::of(to).expect("the elements are real numbers").encoder();
-                Self::from_codes(to, shape, self.rounded(|x| encode(x.into()), &encode).into_iter())
+                Self::from_codes(to, shape, self.rounded(encode).into_iter())
             }
         }
     }
@@ -141,23 +130,15 @@ impl Tensor {
 
     /// Each element's bits in a byte of its own, for the types of eight bits and fewer.
     pub fn codes(&self) -> impl Iterator<Item = u8> {
-        let (bits, packed) = (self.dtype().bits(), self.bytes());
-        (0..self.len()).map(move |index| {
-            let (byte, shift) = (index * bits / 8, index * bits % 8);
-            let pair = u16::from_le_bytes([packed[byte], *packed.get(byte + 1).unwrap_or(&0)]);
-            ((pair >> shift) & ((1 << bits) - 1)) as u8
-        })
+        self.dtype().codes(self.bytes(), self.len())
     }
 
     fn mapped<T: Pod, U>(&self, convert: impl Fn(T) -> U) -> Vec<U> {
         self.storage().iter().map(|&x| convert(x)).collect()
     }
 
-    fn rounded<T>(&self, single: impl Fn(f32) -> T, double: impl Fn(f64) -> T) -> Vec<T> {
-        match self.dtype() {
-            DType::Float32 => self.mapped(single),
-            _ => self.to_f64().iter().map(|&x| double(x)).collect(),
-        }
+    fn rounded<T>(&self, round: impl Fn(f64) -> T) -> Vec<T> {
+        self.to_f64().iter().map(|&x| round(x)).collect()
     }
 }
 

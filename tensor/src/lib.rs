@@ -5,6 +5,7 @@ mod dim;
 mod dtype;
 mod minifloat;
 mod recipe;
+mod runs;
 mod tensor;
 mod threads;
 
@@ -12,8 +13,9 @@ pub use dim::{Atom, Bounds, Dim, Symbol, Term};
 pub use dtype::{DType, Element};
 pub use minifloat::Minifloat;
 pub use recipe::Recipe;
+pub use runs::{WHOLE_NUMBERS, vectorized};
 pub use tensor::{Tensor, TensorError};
-pub use threads::with_threads;
+pub use threads::{in_pool, with_threads};
 
 use std::fmt;
 

@@ -27,7 +27,7 @@ pub fn checked(case: &Case) -> Result<Segment> {
     let compiled = whole.segments()[0].clone();
     let (tolerance, mut mismatch) = (Tolerance::of(&case.model, DType::Float16), None);
     for (number, data) in case.data_sets.iter().enumerate() {
-        let outputs = compiled.run_on_cpu(&data.inputs).context("in float16")?;
+        let outputs = crate::run_twice(&compiled, &data.inputs).context("in float16")?;
         for ((actual, expected), output) in outputs.iter().zip(&data.outputs).zip(&compiled.outputs)
         {
             let difference = tolerance.compare(actual, expected);

@@ -16,13 +16,14 @@ mod parser_check;
 mod sampler;
 mod tensorflow;
 
+use std::borrow::Cow;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use libtest_mimic::{Arguments, Trial};
 use trtforge::Range;
-use trtforge::{Profile, Segment, Settings};
+use trtforge::{Profile, Segment, Settings, Tensor};
 
 use case::{Case, Tolerance};
 
@@ -136,8 +137,17 @@ fn build(_: &Segment, _: bool) -> Result<()> {
     Ok(())
 }
 
+/// A second run reads packed weights, and must give the bits of the first.
+fn run_twice(segment: &Segment, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+    let mut evaluator = trtforge_eval::Evaluator::new(Cow::Borrowed(&segment.network));
+    let inputs = segment.engine_inputs(inputs)?;
+    let outputs = evaluator.run(&inputs, &|| false)?;
+    ensure!(outputs == evaluator.run(&inputs, &|| false)?, "a second run gives other bits");
+    Ok(segment.model_outputs(&outputs))
+}
+
 fn evaluate_and_build(case: &Case, compiled: &Segment, only_define: bool) -> Result<()> {
-    case.check(|inputs| Ok(compiled.run_on_cpu(inputs)?))?;
+    case.check(|inputs| run_twice(compiled, inputs))?;
     build(compiled, only_define)
 }
 

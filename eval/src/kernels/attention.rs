@@ -4,63 +4,83 @@ use rayon::prelude::*;
 use trtforge_layers::CausalMaskKind;
 use trtforge_tensor::{DType, Tensor};
 
-use super::matrix::{product, view, view_mut};
-use super::{Inputs, movement, reduce};
+use super::elementwise::update;
+use super::matrix::{Matrix, unaligned};
+use super::packed::Packed;
+use super::product::{Size, multiply};
+use super::view::View;
+use super::{Inputs, movement, pieces, reduce};
+use crate::buffers::Buffer;
+
+/// The scores of this many queries are held at once.
+const QUERIES: usize = 48;
 
 fn axes(x: &Tensor) -> [usize; 4] {
     x.shape().try_into().expect("the rules check the rank")
 }
 
 pub fn attend(inputs: &Inputs, causal: CausalMaskKind, zeroes_nan: bool) -> Tensor {
-    let ([_, heads, tokens, width], [_, key_heads, key_count, _]) =
+    let ([batches, heads, tokens, width], [_, key_heads, key_count, _]) =
         (axes(&inputs[0]), axes(&inputs[1]));
-    let [queries, keys, values] = [0, 1, 2].map(|index| inputs[index].to_f32());
-    let mask =
-        inputs.optional(3).map(|mask| (axes(mask), mask.dtype() == DType::Bool, mask.to_f32()));
+    let queries = pieces::cast(&inputs[0], DType::Float32);
+    let mask = inputs.optional(3).map(|mask| {
+        (mask.dtype() == DType::Bool, View::broadcast(mask, &[batches, heads, tokens, key_count]))
+    });
     let lookahead = match causal {
         CausalMaskKind::None => key_count as i64,
         CausalMaskKind::UpperLeft => 0,
         CausalMaskKind::LowerRight => key_count as i64 - tokens as i64,
     };
-    let mut result = vec![0.0; queries.len()];
-    result.par_chunks_mut((tokens * width).max(1)).enumerate().for_each(|(number, output)| {
-        let (batch, head) = (number / heads, number % heads);
-        let shared = (batch * key_heads + head / (heads / key_heads)) * key_count * width;
-        let mut scores = vec![0.0; tokens * key_count];
-        let query = view(&queries[number * tokens * width..], tokens, width);
-        product(
-            query,
-            view(&keys[shared..], key_count, width).reversed_axes(),
-            view_mut(&mut scores, tokens, key_count),
-            1,
-        );
-        for (at, score) in scores.iter_mut().enumerate() {
-            let (is_allowed, bias) = mask.as_ref().map_or(
-                (true, 0.0),
-                |([batches, mask_heads, rows, columns], is_boolean, mask)| {
-                    let matrix = batch % batches * mask_heads + head % mask_heads;
-                    let entry =
-                        mask[(matrix * rows + at / key_count % rows) * columns + at % columns];
-                    if *is_boolean { (entry != 0.0, 0.0) } else { (true, entry) }
+    // `row` counts the queries of all heads.
+    let hide = |row: usize, scores: &mut [f32]| {
+        match mask
+            .as_ref()
+            .map(|(is_boolean, mask)| (is_boolean, mask.floats(row * key_count, key_count)))
+        {
+            Some((true, mask)) => {
+                update(scores, &mask, |x, shows| if shows != 0.0 { x } else { f32::NEG_INFINITY })
+            }
+            Some((false, mask)) => update(scores, &mask, |x, bias| x + bias),
+            None => {}
+        }
+        let visible = ((row % tokens) as i64 + lookahead + 1).clamp(0, key_count as i64);
+        scores[visible as usize..].fill(f32::NEG_INFINITY);
+    };
+    let mut result = Buffer::of::<f32>(queries.len());
+    // The heads that share keys and values are one tall matrix of queries.
+    let group = (heads / key_heads.max(1) * tokens * width).max(1);
+    result.elements::<f32>().par_chunks_mut(group).enumerate().for_each(|(number, result)| {
+        let keys = Matrix::new(&inputs[1], number, [width, key_count]).stored_transposed(true);
+        let [keys, values] = [keys, Matrix::new(&inputs[2], number, [key_count, width])]
+            .map(|matrix| Packed::new(matrix, DType::Float32, Vec::new()));
+        result.par_chunks_mut(QUERIES * width).enumerate().for_each(|(part, result)| {
+            let (top, rows) = (number * group / width + part * QUERIES, result.len() / width);
+            let mut scores = Buffer::of::<f32>(rows * key_count);
+            let scores = scores.elements::<f32>();
+            let size = Size { rows, depth: width, columns: key_count };
+            multiply(
+                size,
+                &unaligned(&queries)[top * width..],
+                (&keys, 0),
+                &mut |row, column, sums| {
+                    scores[row * key_count + column..][..sums.len()].copy_from_slice(sums)
                 },
             );
-            let is_visible = (at % key_count) as i64 <= (at / key_count) as i64 + lookahead;
-            *score = if is_allowed && is_visible { *score + bias } else { f32::NEG_INFINITY };
-        }
-        let weights = reduce::softmax(&Tensor::new(&[tokens, key_count], scores), 1);
-        let mut weights = weights.to_f32().into_owned();
-        weights
-            .iter_mut()
-            .filter(|weight| zeroes_nan && weight.is_nan())
-            .for_each(|weight| *weight = 0.0);
-        product(
-            view(&weights, tokens, key_count),
-            view(&values[shared..], key_count, width),
-            view_mut(output, tokens, width),
-            1,
-        );
+            for (row, scores) in (top..).zip(scores.chunks_mut(key_count.max(1))) {
+                hide(row, scores);
+                reduce::softmax_lines(scores, key_count);
+                // One weight is NaN only if all are.
+                if zeroes_nan && scores[0].is_nan() {
+                    scores.fill(0.0);
+                }
+            }
+            let size = Size { rows, depth: key_count, columns: width };
+            multiply(size, bytemuck::cast_slice(scores), (&values, 0), &mut |row, column, sums| {
+                result[row * width + column..][..sums.len()].copy_from_slice(sums)
+            });
+        });
     });
-    Tensor::from_f32(inputs[0].dtype(), inputs[0].shape(), result)
+    pieces::cast(&result.into_tensor(DType::Float32, queries.shape()), inputs[0].dtype())
 }
 
 pub fn rotate(inputs: &Inputs, interleaved: bool, width: usize) -> Tensor {
@@ -81,15 +101,20 @@ pub fn rotate(inputs: &Inputs, interleaved: bool, width: usize) -> Tensor {
         }
     };
     let [cosines, sines] = [1, 2].map(|index| by_token(&inputs[index]).to_f32().into_owned());
-    let mut values = inputs[0].to_f32().into_owned();
-    for (number, vector) in values.chunks_mut(head.max(1)).enumerate() {
-        let angles = (number / (heads * tokens) * tokens + number % tokens) * pairs;
-        for pair in 0..pairs {
-            let (x, y) = if interleaved { (2 * pair, 2 * pair + 1) } else { (pair, pair + pairs) };
-            let (cos, sin) = (cosines[angles + pair], sines[angles + pair]);
-            (vector[x], vector[y]) =
-                (cos * vector[x] - sin * vector[y], sin * vector[x] + cos * vector[y]);
+    pieces::floats(inputs[0].dtype(), inputs[0].shape(), head, |first, values| {
+        pieces::read(&inputs[0], first, values);
+        for (number, vector) in (first / head..).zip(values.chunks_mut(head)) {
+            let start = (number / (heads * tokens) * tokens + number % tokens) * pairs;
+            let angles = cosines[start..][..pairs].iter().zip(&sines[start..]);
+            let turn = |((x, y), (cos, sin)): ((&mut f32, &mut f32), (&f32, &f32))| {
+                (*x, *y) = (cos * *x - sin * *y, sin * *x + cos * *y)
+            };
+            if interleaved {
+                vector.as_chunks_mut().0.iter_mut().map(|[x, y]| (x, y)).zip(angles).for_each(turn);
+            } else {
+                let (firsts, seconds) = vector.split_at_mut(pairs);
+                firsts.iter_mut().zip(seconds).zip(angles).for_each(turn);
+            }
         }
-    }
-    Tensor::from_f32(inputs[0].dtype(), inputs[0].shape(), values)
+    })
 }

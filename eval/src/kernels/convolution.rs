@@ -1,225 +1,218 @@
-//! Layers with a sliding window. Convolutions are matmuls over unrolled windows (im2col).
+//! Layers with a sliding window.
 
-use ndarray::s;
+use std::ops::Range;
+
 use rayon::prelude::*;
-use trtforge_layers::{Convolution, Pooling, PoolingType, Window};
-use trtforge_tensor::{Dim, Tensor};
+use trtforge_layers::{Convolution, Pooling, PoolingType};
+use trtforge_tensor::{DType, Tensor, vectorized};
 
-use super::Inputs;
 use super::elementwise::maximum;
-use super::matrix::{product, view, view_mut};
-use super::walk::{for_each_index, strides, volume};
+use super::matrix::{Matrix, transposed, unaligned};
+use super::packed::Packed;
+use super::product::{PANEL, PanelRow, Panels, Size, multiply, products};
+use super::view::View;
+use super::walk::{for_each_index, volume};
+use super::windows::Windows;
+use super::{Inputs, pieces};
+use crate::buffers::Buffer;
 
-/// Unrolled windows are multiplied in blocks of about this many elements, to stay in the cache.
-const BLOCK_ELEMENTS: usize = 1 << 18;
+/// With this few results for each group, as in a depthwise convolution, a matmul does not pay.
+const MOST_DIRECT_MAPS: usize = 2;
 
-/// Maps the taps (kernel positions) of each window to positions in an image.
-struct Taps<'a> {
-    window: &'a Window,
-    image: &'a [usize],
-    /// The number of windows along each axis.
-    counts: &'a [usize],
-    padding: Vec<(i64, i64)>,
+/// A convolution's or deconvolution's operands.
+struct Operands<'a> {
+    x: &'a Tensor,
+    kernel: &'a Tensor,
+    bias: Option<Vec<f32>>,
+    groups: usize,
+    /// Of one group: the planes that it reads, and those that it writes.
+    channels: usize,
+    maps: usize,
 }
 
-impl<'a> Taps<'a> {
-    fn new(
-        window: &'a Window,
-        image: &'a [usize],
-        counts: &'a [usize],
-        padding: impl Fn(usize) -> (Dim, Dim),
-    ) -> Self {
-        let padding = (0..image.len())
-            .map(padding)
-            .map(|(before, after)| (before.bounds().min, after.bounds().min));
-        Self { window, image, counts, padding: padding.collect() }
-    }
-
-    fn over_input(window: &'a Window, image: &'a [usize], counts: &'a [usize]) -> Self {
-        Self::new(window, image, counts, |axis| window.padding_of(axis, &image[axis].into()))
-    }
-
-    fn coordinate(&self, axis: usize, window: usize, tap: usize) -> i64 {
-        (window * self.window.stride[axis] + tap * self.window.dilation[axis]) as i64
-            - self.padding[axis].0
-    }
-
-    /// The number of windows whose taps fill one block.
-    fn block(&self) -> usize {
-        (BLOCK_ELEMENTS / volume(&self.window.size).max(1)).max(1)
-    }
-
-    /// The image position of each tap of `windows`, laid out as `[taps, windows]`. `None` is
-    /// padding.
-    fn positions(&self, windows: std::ops::Range<usize>) -> Vec<Option<usize>> {
-        let (image_strides, window_strides) = (strides(self.image), strides(self.counts));
-        let mut positions = Vec::with_capacity(windows.len() * volume(&self.window.size));
-        for_each_index(&self.window.size, |tap| {
-            positions.extend(windows.clone().map(|window| {
-                let offset = |axis: usize| {
-                    let at = self.coordinate(
-                        axis,
-                        window / window_strides[axis] % self.counts[axis],
-                        tap[axis],
-                    );
-                    usize::try_from(at)
-                        .ok()
-                        .filter(|&at| at < self.image[axis])
-                        .map(|at| at * image_strides[axis])
-                };
-                (0..tap.len()).map(offset).sum::<Option<usize>>()
-            }));
-        });
-        positions
-    }
-}
-
-fn weights<'a>(
-    parameter: &'a Option<Tensor>,
-    inputs: &'a Inputs,
-    index: usize,
-) -> Option<std::borrow::Cow<'a, [f32]>> {
-    parameter.as_ref().or(inputs.optional(index)).map(Tensor::to_f32)
-}
-
-fn with_bias(
-    layer: &Convolution,
-    inputs: &Inputs,
-    shape: &[usize],
-    mut result: Vec<f32>,
-) -> Tensor {
-    if let Some(bias) = weights(&layer.bias, inputs, 2) {
-        for (plane, bias) in result.chunks_mut(volume(&shape[2..]).max(1)).zip(bias.iter().cycle())
-        {
-            plane.iter_mut().for_each(|value| *value += bias);
+impl<'a> Operands<'a> {
+    fn new(layer: &'a Convolution, inputs: &'a Inputs, shape: &[usize]) -> Self {
+        let (x, groups) = (&inputs[0], layer.groups);
+        Self {
+            x,
+            kernel: layer.kernel.as_ref().unwrap_or_else(|| &inputs[1]),
+            bias: layer.bias.as_ref().or(inputs.optional(2)).map(|bias| bias.to_f32().into()),
+            groups,
+            channels: x.shape()[1] / groups,
+            maps: shape[1] / groups,
         }
     }
-    Tensor::from_f32(inputs[0].dtype(), shape, result)
+
+    /// `plane` counts through the whole batch.
+    fn add_bias(&self, plane: usize, values: &mut [f32]) {
+        if let Some(&bias) = self.bias.as_ref().map(|bias| &bias[plane % bias.len()]) {
+            vectorized(|| values.iter_mut().for_each(|value| *value += bias));
+        }
+    }
+}
+
+/// Spreads as many planes from `first` on as `spread` holds.
+fn spread_planes(windows: &Windows, x: &Tensor, first: usize, spread: &mut [f32]) {
+    let (pixels, count) = (volume(&x.shape()[2..]), spread.len() / windows.size);
+    let planes = View::broadcast(x, x.shape()).floats(first * pixels, count * pixels);
+    for (number, spread) in spread.chunks_mut(windows.size).enumerate() {
+        windows.spread(&planes[number * pixels..][..pixels], spread);
+    }
+}
+
+/// A group's windows as the columns of a matrix (im2col).
+struct Unrolled<'a> {
+    windows: &'a Windows,
+    count: usize,
+    /// Where each row's first element lies in `spread`.
+    offsets: &'a [usize],
+    spread: &'a [f32],
+}
+
+impl Panels for Unrolled<'_> {
+    fn block<'a>(
+        &'a self,
+        depth: Range<usize>,
+        panels: Range<usize>,
+        scratch: &'a mut [PanelRow],
+    ) -> (&'a [PanelRow], usize) {
+        // A spare row after each panel takes the excess of its last part.
+        let (flat, stride, mut parts) = (scratch.as_flattened_mut(), depth.len() + 1, Vec::new());
+        for (number, panel) in panels.enumerate() {
+            let windows = self.windows.parts(panel * PANEL..self.count.min((panel + 1) * PANEL));
+            parts.extend(
+                windows.map(|(lanes, offset)| (number * stride * PANEL + lanes.start, offset)),
+            );
+        }
+        vectorized(
+            #[inline(always)]
+            || {
+                for (row, &start) in self.offsets[depth].iter().enumerate() {
+                    let (from, to) = (&self.spread[start..], &mut flat[row * PANEL..]);
+                    // Whole vectors are copied, and the next part or row overwrites the excess.
+                    for &(place, offset) in &parts {
+                        to[place..place + PANEL].copy_from_slice(&from[offset..offset + PANEL]);
+                    }
+                }
+            },
+        );
+        (scratch, stride)
+    }
 }
 
 pub fn convolve(layer: &Convolution, inputs: &Inputs, shape: &[usize]) -> Tensor {
-    let (x, kernel) = (
-        inputs[0].to_f32(),
-        weights(&layer.kernel, inputs, 1).expect("the rules require a kernel"),
-    );
-    let taps = Taps::over_input(&layer.window, &inputs[0].shape()[2..], &shape[2..]);
-    let (pixels, windows) = (volume(taps.image), volume(taps.counts));
-    let (channels, maps) = (inputs[0].shape()[1] / layer.groups, shape[1] / layer.groups);
-    let depth = channels * volume(&layer.window.size);
-    let mut result = vec![0.0; volume(shape)];
+    let operands = Operands::new(layer, inputs, shape);
+    let Operands { x, groups, channels, maps, .. } = operands;
+    let (kernel, result) = (pieces::cast(operands.kernel, DType::Float32), (x.dtype(), shape));
+    let size = Size {
+        rows: maps,
+        depth: channels * volume(&layer.window.size),
+        columns: volume(&shape[2..]),
+    };
+    let filters = |plane: usize| &unaligned(&kernel)[plane % (groups * maps) * size.depth..];
+    let finish = |plane: usize, sums: &mut [f32]| operands.add_bias(plane, sums);
+    let is_pointwise = layer.window.size.iter().chain(&layer.window.stride).all(|&step| step == 1);
+    if is_pointwise && x.shape()[2..] == shape[2..] {
+        let planes = |group| Box::new(Matrix::new(x, group, [channels, size.columns]));
+        return products(result, size, |group| (filters(group * maps), planes(group)), finish);
+    }
 
-    let block = (BLOCK_ELEMENTS / depth)
-        .clamp(256, 4096)
-        .min(windows.div_ceil(rayon::current_num_threads()));
-    let mut rows = view_mut(&mut result, shape[0] * shape[1], windows);
-    let blocks: Vec<_> = rows.axis_chunks_iter_mut(ndarray::Axis(1), block).collect();
-    blocks.into_par_iter().enumerate().for_each(|(number, mut outputs)| {
-        let width = outputs.ncols();
-        let positions = taps.positions(number * block..number * block + width);
-        let mut unrolled = Vec::with_capacity(depth * width);
-        // The groups of every image in the batch, in turn.
-        for group in 0..shape[0] * layer.groups {
-            unrolled.clear();
-            for channel in group * channels..(group + 1) * channels {
-                let plane = &x[channel * pixels..][..pixels];
-                unrolled.extend(positions.iter().map(|at| at.map_or(0.0, |at| plane[at])));
+    let windows = &Windows::over_input(&layer.window, &x.shape()[2..], &shape[2..]);
+    let of_channel = |channel| windows.taps.iter().map(move |tap| channel * windows.size + tap);
+    let offsets: &[_] = &(0..channels).flat_map(of_channel).collect::<Vec<_>>();
+    if maps <= MOST_DIRECT_MAPS {
+        // Several planes share the work of zeroing the padding.
+        let unit = size.columns * (shape[0] * shape[1] / 16).clamp(1, 4);
+        return pieces::floats(x.dtype(), shape, unit, |first, planes| {
+            let mut scratch = Buffer::of::<f32>((channels + 1) * windows.size);
+            let (spread, totals) = scratch.elements().split_at_mut(channels * windows.size);
+            spread.fill(0.0);
+            for (plane, sums) in (first / size.columns..).zip(planes.chunks_mut(size.columns)) {
+                spread_planes(windows, x, plane / maps * channels, spread);
+                let weights = filters(plane).iter().map(|&weight| f32::from_le_bytes(weight));
+                let (taps, add) = (offsets.iter().copied().zip(weights), |sum, x, w| sum + x * w);
+                windows.fold((spread, totals), taps, (0.0, add), sums);
+                finish(plane, sums);
             }
-            let filters = view(&kernel[group % layer.groups * maps * depth..], maps, depth);
-            product(
-                filters,
-                view(&unrolled, depth, width),
-                outputs.slice_mut(s![group * maps..(group + 1) * maps, ..]),
-                1,
-            );
-        }
+        });
+    }
+    let spread_shape = [shape[0] * groups * channels, windows.size];
+    let spread = pieces::floats(DType::Float32, &spread_shape, windows.size, |first, spread| {
+        spread.fill(0.0);
+        spread_planes(windows, x, first / windows.size, spread);
     });
-    with_bias(layer, inputs, shape, result)
+    let spread: &[f32] = bytemuck::cast_slice(spread.bytes());
+    let unrolled = |group: usize| {
+        let spread = &spread[group * channels * windows.size..];
+        Box::new(Unrolled { windows, count: size.columns, offsets, spread })
+    };
+    products(result, size, |group| (filters(group * maps), unrolled(group)), finish)
 }
 
 /// Each input pixel adds the kernel, weighted by the pixel's value, to one window of the output.
 pub fn deconvolve(layer: &Convolution, inputs: &Inputs, shape: &[usize]) -> Tensor {
-    let (x, kernel) = (
-        inputs[0].to_f32(),
-        weights(&layer.kernel, inputs, 1).expect("the rules require a kernel"),
-    );
-    let taps = Taps::new(&layer.window, &shape[2..], &inputs[0].shape()[2..], |axis| {
-        layer.window.trimming_of(axis)
-    });
-    let (pixels, windows, size) =
-        (volume(taps.image), volume(taps.counts), volume(&layer.window.size));
-    let (channels, maps) = (inputs[0].shape()[1] / layer.groups, shape[1] / layer.groups);
-    let mut result = vec![0.0; volume(shape)];
-    for first in (0..windows).step_by(taps.block()) {
-        let width = taps.block().min(windows - first);
-        let positions = taps.positions(first..first + width);
-        result.par_chunks_mut(pixels.max(1)).enumerate().for_each(|(plane_number, plane)| {
-            let (group, map) = (plane_number / maps, plane_number % maps);
-            let filters = view(
-                &kernel[group % layer.groups * channels * maps * size..],
-                channels,
-                maps * size,
-            );
-            let filter = filters.slice(s![.., map * size..(map + 1) * size]).reversed_axes();
-            let image = view(&x[group * channels * windows..], channels, windows);
-            let mut spread = vec![0.0; size * width];
-            product(
-                filter,
-                image.slice(s![.., first..first + width]),
-                view_mut(&mut spread, size, width),
-                1,
-            );
-            for (at, value) in positions.iter().zip(spread) {
-                if let Some(at) = *at {
-                    plane[at] += value;
+    let operands = Operands::new(layer, inputs, shape);
+    let Operands { x, groups, channels, maps, .. } = operands;
+    let trimming = |axis| layer.window.trimming_of(axis);
+    let windows = Windows::new(&layer.window, &shape[2..], &x.shape()[2..], trimming);
+    let size = Size { rows: windows.taps.len(), depth: channels, columns: volume(&x.shape()[2..]) };
+    let kernel = transposed(operands.kernel, [groups, channels, maps * size.rows]);
+    let pack = |group| {
+        Packed::new(Matrix::new(x, group, [channels, size.columns]), DType::Float32, Vec::new())
+    };
+    let images: Vec<_> = (0..shape[0] * groups).into_par_iter().map(pack).collect();
+    let pixels = volume(&shape[2..]);
+    pieces::floats(x.dtype(), shape, pixels, |first, planes| {
+        let mut spread = Buffer::of::<f32>(windows.size);
+        let spread = spread.elements::<f32>();
+        for (plane, values) in (first / pixels..).zip(planes.chunks_mut(pixels)) {
+            spread.fill(0.0);
+            let filter = &unaligned(&kernel)[plane % (groups * maps) * size.rows * channels..];
+            multiply(size, filter, (&images[plane / maps], 0), &mut |tap, column, terms| {
+                for (part, offset) in windows.parts(column..column + terms.len()) {
+                    let sums = &mut spread[windows.taps[tap] + offset..];
+                    sums.iter_mut().zip(&terms[part]).for_each(|(sum, term)| *sum += term);
                 }
-            }
-        });
-    }
-    with_bias(layer, inputs, shape, result)
+            });
+            values.fill(0.0);
+            windows.add_back(spread, values);
+            operands.add_bias(plane, values);
+        }
+    })
 }
 
 pub fn pool(layer: &Pooling, x: &Tensor, shape: &[usize]) -> Tensor {
-    let taps = Taps::over_input(&layer.window, &x.shape()[2..], &shape[2..]);
-    let (pixels, windows, values) = (volume(taps.image), volume(taps.counts), x.to_f32());
+    let (window, image, count) = (&layer.window, &x.shape()[2..], volume(&shape[2..]));
+    let (windows, is_max) =
+        (Windows::over_input(window, image, &shape[2..]), layer.function == PoolingType::Max);
     // The divisor of an average: the window's overlap with the image, padded or not.
-    let overlap = |(axis, &window): (usize, &usize)| {
+    let overlap = |(axis, &at): (usize, &usize)| {
         let (before, after) =
-            if layer.average_excludes_padding { (0, 0) } else { taps.padding[axis] };
-        let start = taps.coordinate(axis, window, 0);
-        (start + layer.window.size[axis] as i64).min(taps.image[axis] as i64 + after)
-            - start.max(-before)
+            if layer.average_excludes_padding { (0, 0) } else { windows.padding[axis] };
+        let start = (at * window.stride[axis]) as i64 - windows.padding[axis].0;
+        (start + window.size[axis] as i64).min(image[axis] as i64 + after) - start.max(-before)
     };
-    let mut divisors = Vec::with_capacity(windows);
-    for_each_index(taps.counts, |window| {
-        divisors.push(window.iter().enumerate().map(overlap).product::<i64>() as f32)
-    });
-
-    let is_max = layer.function == PoolingType::Max;
-    let mut result = vec![if is_max { f32::NEG_INFINITY } else { 0.0 }; volume(shape)];
-    let block = taps.block().min(windows.div_ceil(rayon::current_num_threads()));
-    let mut planes = view_mut(&mut result, shape[0] * shape[1], windows);
-    let blocks: Vec<_> = planes.axis_chunks_iter_mut(ndarray::Axis(1), block).collect();
-    blocks.into_par_iter().enumerate().for_each(|(number, mut outputs)| {
-        let (first, width) = (number * block, outputs.ncols());
-        let positions = taps.positions(first..first + width);
-        for (plane_number, totals) in outputs.rows_mut().into_iter().enumerate() {
-            let totals = totals.into_slice().expect("rows are contiguous");
-            let plane = &values[plane_number * pixels..][..pixels];
-            for tap in positions.chunks(width) {
-                for (total, at) in totals.iter_mut().zip(tap) {
-                    if let Some(at) = *at {
-                        *total =
-                            if is_max { maximum(*total, plane[at]) } else { *total + plane[at] };
-                    }
+    let mut divisors = Vec::new();
+    if !is_max {
+        for_each_index(&shape[2..], |at| {
+            divisors.push(at.iter().enumerate().map(overlap).product::<i64>() as f32)
+        });
+    }
+    let start = if is_max { f32::NEG_INFINITY } else { 0.0 };
+    pieces::floats(x.dtype(), shape, count, |first, planes| {
+        let mut scratch = Buffer::of::<f32>(2 * windows.size);
+        let (spread, totals) = scratch.elements().split_at_mut(windows.size);
+        spread.fill(start);
+        for (plane, values) in (first / count..).zip(planes.chunks_mut(count)) {
+            spread_planes(&windows, x, plane, spread);
+            let taps = windows.taps.iter().map(|&offset| (offset, ()));
+            match is_max {
+                true => {
+                    windows.fold((spread, totals), taps, (start, |a, b, ()| maximum(a, b)), values)
                 }
+                false => windows.fold((spread, totals), taps, (start, |a, b, ()| a + b), values),
             }
-            if !is_max {
-                totals
-                    .iter_mut()
-                    .zip(&divisors[first..])
-                    .for_each(|(total, divisor)| *total /= divisor);
-            }
+            values.iter_mut().zip(&divisors).for_each(|(total, divisor)| *total /= divisor);
         }
-    });
-    Tensor::from_f32(x.dtype(), shape, result)
+    })
 }

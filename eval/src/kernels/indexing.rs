@@ -1,7 +1,5 @@
 //! Layers with indices as an input or output.
 
-use std::cmp::Ordering;
-
 use bytemuck::Zeroable;
 use trtforge_layers::{GatherMode, ScatterMode, TopKOperation};
 use trtforge_tensor::{DType, Tensor};
@@ -112,24 +110,30 @@ pub fn top_k(
     index_type: DType,
     shape: &[usize],
 ) -> Vec<Tensor> {
-    let ascending: Box<dyn Fn(usize, usize) -> Ordering> = if x.dtype().is_float() {
-        let v = x.to_f32();
-        Box::new(move |a, b| {
-            v[a].partial_cmp(&v[b]).unwrap_or_else(|| v[a].is_nan().cmp(&v[b].is_nan()))
-        })
-    } else {
-        let v = x.to_i64();
-        Box::new(move |a, b| v[a].cmp(&v[b]))
+    let ordered = |&x: &f32| {
+        let magnitude = i64::from(x.abs().to_bits());
+        if x.is_nan() {
+            i64::MAX
+        } else if x < 0.0 {
+            -magnitude
+        } else {
+            magnitude
+        }
     };
+    let keys = match x.dtype().is_float() {
+        true => x.to_f32().iter().map(ordered).collect(),
+        false => x.to_i64(),
+    };
+    let flip = -i64::from(operation == TopKOperation::Max);
     let (_, length, inner) = around(x.shape(), axis);
     let (mut positions, mut indices) = (vec![None; volume(shape)], vec![0; volume(shape)]);
+    let mut order = Vec::new();
     for (from, to) in line_starts(x.shape(), axis).zip(line_starts(shape, axis)) {
-        let mut order: Vec<usize> = (0..length).collect();
-        order.sort_by(|&a, &b| match operation {
-            TopKOperation::Max => ascending(from + b * inner, from + a * inner),
-            TopKOperation::Min => ascending(from + a * inner, from + b * inner),
-        });
-        for (rank, &index) in order[..shape[axis]].iter().enumerate() {
+        order.clear();
+        order.extend((0..length).map(|at| (keys[from + at * inner] ^ flip, at)));
+        order.select_nth_unstable(shape[axis] - 1);
+        order[..shape[axis]].sort_unstable();
+        for (rank, &(_, index)) in order[..shape[axis]].iter().enumerate() {
             positions[to + rank * inner] = Some(from + index * inner);
             indices[to + rank * inner] = index as i64;
         }

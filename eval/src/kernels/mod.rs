@@ -4,15 +4,21 @@
 mod attention;
 mod convolution;
 mod elementwise;
+mod erf;
 pub mod float64;
 pub mod indexing;
-mod matrix;
+pub mod matrix;
 pub mod movement;
-mod quantize;
+pub mod packed;
+pub mod pieces;
+mod product;
+pub mod quantize;
 pub mod random;
 mod reduce;
 mod sampling;
+pub mod view;
 mod walk;
+mod windows;
 
 use std::ops::Index;
 
@@ -45,7 +51,7 @@ pub fn compute(kind: &LayerKind, x: &Inputs, shapes: &[Vec<usize>]) -> Result<Ve
             elementwise::activation(&x[0], *function, alpha.0, beta.0)
         }
         Attention { causal, zeroes_nan } => attention::attend(x, *causal, *zeroes_nan),
-        Cast(to) => x[0].cast(*to),
+        Cast(to) => pieces::cast(&x[0], *to),
         Concatenation { axis } => {
             movement::concatenate(x.0.iter().flatten().copied(), *axis, shape)
         }

@@ -4,35 +4,46 @@ use bytemuck::Zeroable;
 use trtforge_layers::{SampleMode, Shuffle, Slice};
 use trtforge_tensor::{DType, Tensor};
 
-use super::Inputs;
-use super::walk::{around, by_width, for_each_broadcast, for_each_index, strides, volume};
+use super::view::View;
+use super::walk::{around, by_width, for_each_index, strides, volume};
+use super::{Inputs, pieces};
 
-/// For each axis of the result, the offset that each of its indices adds to the source position,
+/// `offsets` has, for each axis of the result, what each of its indices adds to the source position,
 /// or `None` where the fill value goes.
-type Offsets = Vec<Vec<Option<usize>>>;
-
-fn remap(x: &Tensor, offsets: &Offsets, fill: Option<&Tensor>) -> Tensor {
-    let shape: Vec<usize> = offsets.iter().map(Vec::len).collect();
-    let Some((row, outer)) = offsets.split_last() else { return x.clone() };
+fn remap(
+    x: &Tensor,
+    offsets: &[Vec<Option<usize>>],
+    fill: Option<&Tensor>,
+    shape: &[usize],
+) -> Tensor {
+    let (row, outer) = offsets.split_last().expect("a scalar has nothing outside");
+    let runs: Vec<_> = row.chunk_by(|a, b| a.map(|a| a + 1) == *b).collect();
     by_width!(x, E => {
         let (source, fill) = (x.storage::<E>(), fill.map_or(E::zeroed(), |fill| fill.storage::<E>()[0]));
-        let mut result = Vec::with_capacity(volume(&shape));
-        for_each_index(&shape[..outer.len()], |index| {
-            let start: Option<usize> = index.iter().zip(outer).map(|(&at, axis)| axis[at]).sum();
-            result.extend(row.iter().map(|&at| start.zip(at).map_or(fill, |(start, at)| source[start + at])));
-        });
-        Tensor::from_storage(x.dtype(), &shape, result)
+        pieces::bytes(x.dtype(), shape, row.len(), |first, bytes| {
+            let rows = bytemuck::cast_slice_mut::<u8, E>(bytes).chunks_mut(row.len());
+            for (mut number, mut to) in (first / row.len()..).zip(rows) {
+                let start = outer.iter().rev().try_fold(0, |start, axis| {
+                    let offset = axis[number % axis.len()];
+                    number /= axis.len();
+                    Some(start + offset?)
+                });
+                for run in &runs {
+                    let to = to.split_off_mut(..run.len()).expect("the runs fill a row");
+                    match start.zip(run[0]) {
+                        Some((start, at)) => to.copy_from_slice(&source[start + at..][..run.len()]),
+                        None => to.fill(fill),
+                    }
+                }
+            }
+        })
     })
 }
 
 fn transpose(x: &Tensor, order: Option<&Vec<usize>>) -> Tensor {
     let Some(order) = order else { return x.clone() };
-    let (shape, strides) = (x.shape(), strides(x.shape()));
-    if x.is_empty() || order.iter().filter(|&&axis| shape[axis] != 1).is_sorted() {
-        return x.reshaped(&order.iter().map(|&axis| shape[axis]).collect::<Vec<_>>());
-    }
-    let offsets = |&axis: &usize| (0..shape[axis]).map(|at| Some(at * strides[axis])).collect();
-    remap(x, &order.iter().map(offsets).collect(), None)
+    let shape: Vec<_> = order.iter().map(|&axis| x.shape()[axis]).collect();
+    View::transposed(x, x.shape(), order.iter().copied()).to_tensor(&shape)
 }
 
 pub fn shuffle(layer: &Shuffle, x: &Tensor, shape: &[usize]) -> Tensor {
@@ -67,46 +78,73 @@ pub fn slice(layer: &Slice, inputs: &Inputs, shape: &[usize]) -> Tensor {
     };
     let (start, step, strides) =
         (vector(&layer.start, 1), vector(&layer.stride, 3), strides(x.shape()));
-    let offset = |axis: usize, at: usize| {
-        let index = start[axis].saturating_add(step[axis].saturating_mul(at as i64));
-        Some(extended(index, x.shape()[axis], layer.outside)? * strides[axis])
+    let index =
+        |axis: usize, at: usize| start[axis].saturating_add(step[axis].saturating_mul(at as i64));
+    let is_inside = |axis: usize| {
+        [0, shape[axis] - 1]
+            .iter()
+            .all(|&at| (0..x.shape()[axis] as i64).contains(&index(axis, at)))
     };
-    let offsets =
-        (0..shape.len()).map(|axis| (0..shape[axis]).map(|at| offset(axis, at)).collect());
-    remap(x, &offsets.collect(), inputs.optional(4))
+    let axes = 0..shape.len();
+    if axes.clone().all(is_inside) {
+        let first = axes.clone().map(|axis| start[axis] as usize * strides[axis]).sum();
+        let steps = axes
+            .map(|axis| (shape[axis], (step[axis] as isize).wrapping_mul(strides[axis] as isize)));
+        return View::new(x, first, steps).to_tensor(shape);
+    }
+    let offset =
+        |axis, at| Some(extended(index(axis, at), x.shape()[axis], layer.outside)? * strides[axis]);
+    let offsets = axes.map(|axis| (0..shape[axis]).map(|at| offset(axis, at)).collect());
+    remap(x, &offsets.collect::<Vec<_>>(), inputs.optional(4), shape)
 }
 
 /// Gathers whole slices along an axis. An index of `None` reads zeros.
 pub fn take(x: &Tensor, axis: usize, indices: &[Option<usize>], shape: &[usize]) -> Tensor {
-    let (outer, length, inner) = around(x.shape(), axis);
-    let size = inner * x.dtype().bits() / 8;
-    let mut result = Vec::with_capacity(outer * indices.len() * size);
-    for block in 0..outer {
-        for index in indices {
-            match index {
-                Some(index) => {
-                    result.extend_from_slice(&x.bytes()[(block * length + index) * size..][..size])
+    let (_, length, inner) = around(x.shape(), axis);
+    by_width!(x, E => {
+        let source: &[E] = bytemuck::cast_slice(x.bytes());
+        pieces::bytes(x.dtype(), shape, inner, |first, bytes| {
+            let (mut block, mut at) = (first / inner / indices.len(), first / inner % indices.len());
+            for to in bytemuck::cast_slice_mut::<u8, E>(bytes).chunks_mut(inner) {
+                match (indices[at].map(|index| (block * length + index) * inner), to) {
+                    (Some(start), [to]) => *to = source[start],
+                    (Some(start), to) => to.copy_from_slice(&source[start..][..inner]),
+                    (None, to) => to.fill(E::zeroed()),
                 }
-                None => result.resize(result.len() + size, 0),
+                (block, at) = if at + 1 < indices.len() { (block, at + 1) } else { (block + 1, 0) };
             }
-        }
-    }
-    Tensor::from_storage(x.dtype(), shape, result)
+        })
+    })
 }
 
 /// Interleaves the blocks of `parts`, and pads each block of the result with zeros.
 fn interleave(dtype: DType, parts: &[&Tensor], axis: usize, shape: &[usize]) -> Tensor {
     let (blocks, length, inner) = around(shape, axis);
-    let block_size = length * inner * dtype.bits() / 8;
-    let mut result = Vec::with_capacity(blocks * block_size);
-    for block in 0..blocks {
-        for part in parts {
-            let size = part.bytes().len() / blocks;
-            result.extend_from_slice(&part.bytes()[block * size..][..size]);
-        }
-        result.resize((block + 1) * block_size, 0);
+    let (width, mut sources, mut end) = (dtype.bits() / 8, Vec::new(), 0);
+    for part in parts.iter().filter(|part| !part.is_empty()) {
+        sources.push((end..end + part.size() / blocks, Some(part.bytes())));
+        end += part.size() / blocks;
     }
-    Tensor::from_storage(dtype, shape, result)
+    let block_size = length * inner * width;
+    sources.extend((end < block_size).then_some((end..block_size, None)));
+    pieces::bytes(dtype, shape, 1, |first, mut bytes| {
+        let (mut block, mut within) = (first * width / block_size, first * width % block_size);
+        let mut at = sources.partition_point(|(place, _)| place.end <= within);
+        while !bytes.is_empty() {
+            let (place, source) = &sources[at];
+            let to = bytes
+                .split_off_mut(..bytes.len().min(place.end - within))
+                .expect("it is no longer");
+            match source {
+                Some(source) => to.copy_from_slice(
+                    &source[block * place.len() + within - place.start..][..to.len()],
+                ),
+                None => to.fill(0),
+            }
+            (block, at, within) =
+                if at + 1 < sources.len() { (block, at + 1, place.end) } else { (block + 1, 0, 0) };
+        }
+    })
 }
 
 pub fn concatenate<'a>(
@@ -124,13 +162,16 @@ pub fn stack(dtype: DType, parts: &[Tensor], axis: usize, shape: &[usize]) -> Te
 }
 
 pub fn select(condition: &Tensor, then: &Tensor, otherwise: &Tensor, shape: &[usize]) -> Tensor {
-    by_width!(then, E => {
-        let (holds, yes, no) = (condition.storage::<u8>(), then.storage::<E>(), otherwise.storage::<E>());
-        let mut result = Vec::with_capacity(volume(shape));
-        for_each_broadcast(shape, [condition, then, otherwise].map(Tensor::shape), |[c, y, n]| {
-            result.push(if holds[c] != 0 { yes[y] } else { no[n] });
-        });
-        Tensor::from_storage(then.dtype(), shape, result)
+    let [holds, yes, no] = [condition, then, otherwise].map(|x| View::broadcast(x, shape));
+    pieces::bytes(then.dtype(), shape, 1, |first, bytes| {
+        by_width!(then, E => {
+            let result: &mut [E] = bytemuck::cast_slice_mut(bytes);
+            no.read(first, result);
+            let (holds, yes) = (holds.elements::<u8>(first, result.len()), yes.elements::<E>(first, result.len()));
+            for ((to, &holds), &yes) in result.iter_mut().zip(&*holds).zip(&*yes) {
+                *to = if holds != 0 { yes } else { *to };
+            }
+        })
     })
 }
 

@@ -1,21 +1,20 @@
 //! Symmetric quantization, by tensor, by channel or by block.
 
 use trtforge_layers::NVFP4_BLOCK;
-use trtforge_tensor::{DType, Tensor};
+use trtforge_tensor::{DType, Tensor, WHOLE_NUMBERS};
 
-use super::walk::{around, volume, zip_broadcast};
+use super::elementwise::{Pair, maximum, minimum};
+use super::walk::{around, volume};
 
 const LARGEST_FLOAT4: f32 = 6.0;
-/// Float32 has no fractions near this number, so adding it rounds to even, with no library call.
-const WHOLE_NUMBERS: f32 = 12_582_912.0;
 
 /// Combines each element with its scale.
 fn with_scales(
-    x: &Tensor,
-    scale: &Tensor,
+    (x, scale): (&Tensor, &Tensor),
     axis: Option<usize>,
-    combine: impl Fn(f32, f32) -> f32,
-) -> Vec<f32> {
+    to: DType,
+    combine: impl Fn(f32, f32) -> f32 + Sync,
+) -> Tensor {
     let blocks = |data_axis: usize| match axis {
         _ if scale.rank() == x.rank() => scale.shape()[data_axis],
         Some(axis) if axis == data_axis => scale.len(),
@@ -27,21 +26,26 @@ fn with_scales(
         .collect();
     let scale_shape: Vec<usize> =
         (0..x.rank()).flat_map(|data_axis| [blocks(data_axis), 1]).collect();
-    zip_broadcast(&split, [&split, &scale_shape], [&x.to_f32(), &scale.to_f32()], combine)
+    let operands = [&x.reshaped(&split), &scale.reshaped(&scale_shape)];
+    Pair(operands, &split).floats(to, combine).reshaped(x.shape())
 }
 
 pub fn quantize(x: &Tensor, scale: &Tensor, axis: Option<usize>, to: DType) -> Tensor {
-    let values = match to.integer_range() {
-        Some((low, high)) => with_scales(x, scale, axis, |value, scale| {
-            ((value / scale).clamp(low as f32, high as f32) + WHOLE_NUMBERS) - WHOLE_NUMBERS
+    match to.integer_range().map(|(low, high)| (low as f32, high as f32)) {
+        Some((low, high)) => with_scales((x, scale), axis, to, move |value, scale| {
+            (maximum(minimum(value / scale, high), low) + WHOLE_NUMBERS) - WHOLE_NUMBERS
         }),
-        None => with_scales(x, scale, axis, |value, scale| value / scale),
-    };
-    Tensor::from_f32(to, x.shape(), values)
+        None => with_scales((x, scale), axis, to, |value, scale| value / scale),
+    }
 }
 
 pub fn dequantize(x: &Tensor, scale: &Tensor, axis: Option<usize>, to: DType) -> Tensor {
-    Tensor::from_f32(to, x.shape(), with_scales(x, scale, axis, |value, scale| value * scale))
+    with_scales((x, scale), axis, to, |value, scale| value * scale)
+}
+
+/// The scale of each element of `x`, in float32.
+pub fn scales_of(x: &Tensor, scale: &Tensor, axis: Option<usize>) -> Tensor {
+    with_scales((x, scale), axis, DType::Float32, |_, scale| scale)
 }
 
 /// The float4 numbers, and each block's float8 scale in units of `unit`. `blocks` is the scales' shape.

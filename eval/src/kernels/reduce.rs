@@ -1,109 +1,163 @@
 //! Layers that combine the elements along axes.
 
-use rayon::prelude::*;
+use rten_simd::SimdUnaryOp;
 use trtforge_layers::ReduceOperation;
-use trtforge_tensor::Tensor;
+use trtforge_tensor::{Tensor, vectorized};
 
-use super::Inputs;
-use super::elementwise::{maximum, minimum};
-use super::walk::{around, for_each_broadcast, line_starts, volume};
+use super::elementwise::{maximum, minimum, scale_and_shift};
+use super::view::View;
+use super::walk::{around, line_starts, volume};
+use super::{Inputs, pieces};
 
-/// The input shape of a reduction, and the same shape with the reduced dimensions set to 1.
-struct Reduction {
-    whole: Vec<usize>,
-    kept: Vec<usize>,
-    count: usize,
+/// A sum keeps this many partial sums, whatever the width of the CPU's vectors.
+const LANES: usize = 16;
+
+/// A shape with some of its axes moved to the end, where they make one line.
+struct Lines<'s> {
+    shape: &'s [usize],
+    order: Vec<usize>,
+    length: usize,
 }
 
-impl Reduction {
-    fn new(shape: &[usize], axes: &[usize]) -> Self {
-        let mut kept = shape.to_vec();
-        let count = axes.iter().map(|&axis| std::mem::replace(&mut kept[axis], 1)).product();
-        Self { whole: shape.to_vec(), kept, count }
+impl<'s> Lines<'s> {
+    fn new(shape: &'s [usize], axes: &[usize]) -> Self {
+        let mut order: Vec<_> = (0..shape.len()).collect();
+        order.sort_by_key(|axis| axes.contains(axis));
+        Self { shape, order, length: axes.iter().map(|&axis| shape[axis]).product() }
     }
 
-    /// Visits each input position, with the position of the output that it is reduced into.
-    fn for_each(&self, visit: impl FnMut([usize; 2])) {
-        for_each_broadcast(&self.whole, [&self.whole, &self.kept], visit);
+    fn view<'t>(&self, x: &'t Tensor) -> View<'t> {
+        View::transposed(x, self.shape, self.order.iter().copied())
     }
 
-    fn fold<T: Copy, A: Copy>(&self, values: &[T], start: A, step: impl Fn(A, T) -> A) -> Vec<A> {
-        let mut totals = vec![start; volume(&self.kept)];
-        self.for_each(|[at, total]| totals[total] = step(totals[total], values[at]));
-        totals
+    fn moved_shape(&self) -> Vec<usize> {
+        self.order.iter().map(|&axis| self.shape[axis]).collect()
     }
 
-    fn sums(&self, values: &[f32], divisor: usize) -> Vec<f32> {
-        let sums = self.fold(values, 0.0, |sum, value| sum + f64::from(value));
-        sums.into_iter().map(|sum| (sum / divisor as f64) as f32).collect()
+    fn moved(&self, x: &Tensor) -> Tensor {
+        self.view(x).to_tensor(&self.moved_shape())
     }
+
+    /// `change` gets whole lines, and the index of their first element.
+    fn map(&self, x: &Tensor, change: impl Fn(usize, &mut [f32]) + Sync) -> Tensor {
+        let (x, mut back) = (self.moved(x), self.order.clone());
+        let result = pieces::floats(x.dtype(), x.shape(), self.length, |first, values| {
+            pieces::read(&x, first, values);
+            change(first, values);
+        });
+        self.order.iter().enumerate().for_each(|(place, &axis)| back[axis] = place);
+        View::transposed(&result, x.shape(), back).to_tensor(self.shape)
+    }
+}
+
+#[inline(always)]
+fn fold<A: Copy>(values: &[f32], start: A, term: impl Fn(f32) -> A, join: impl Fn(A, A) -> A) -> A {
+    let ((runs, rest), mut lanes) = (values.as_chunks::<LANES>(), [start; LANES]);
+    for run in runs {
+        for at in 0..LANES {
+            lanes[at] = join(lanes[at], term(run[at]));
+        }
+    }
+    let lanes = lanes.into_iter().take(runs.len() * LANES);
+    lanes.chain(rest.iter().map(|&x| term(x))).fold(start, join)
+}
+
+#[inline(always)]
+fn sum(values: &[f32]) -> f64 {
+    fold(values, 0.0, f64::from, |a, b| a + b)
 }
 
 pub fn reduce(x: &Tensor, operation: ReduceOperation, axes: &[usize], shape: &[usize]) -> Tensor {
     use ReduceOperation::*;
-    let reduction = Reduction::new(x.shape(), axes);
+    let lines = Lines::new(x.shape(), axes);
+    let (x, length) = (lines.moved(x), lines.length);
     let Some((lowest, highest)) = x.dtype().integer_range() else {
-        let values = &x.to_f32();
-        let totals = match operation {
-            Sum => reduction.sums(values, 1),
-            Avg => reduction.sums(values, reduction.count),
-            Prod => reduction.fold(values, 1.0, |product, value| product * value),
-            Max => reduction.fold(values, f32::NEG_INFINITY, maximum),
-            Min => reduction.fold(values, f32::INFINITY, minimum),
-        };
-        return Tensor::from_f32(x.dtype(), shape, totals);
+        let all = View::broadcast(&x, x.shape());
+        return pieces::reduced(x.dtype(), shape, length, |first, totals| {
+            let values = all.floats(first * length, totals.len() * length);
+            vectorized(
+                #[inline(always)]
+                || {
+                    for (number, total) in totals.iter_mut().enumerate() {
+                        let line = &values[number * length..][..length];
+                        *total = match operation {
+                            Sum => sum(line) as f32,
+                            Avg => (sum(line) / length as f64) as f32,
+                            Prod => line.iter().product(),
+                            Max => fold(line, f32::NEG_INFINITY, |x| x, maximum),
+                            Min => fold(line, f32::INFINITY, |x| x, minimum),
+                        };
+                    }
+                },
+            )
+        });
     };
-    let values = &x.to_i64();
-    let sums = || reduction.fold(values, 0, i64::wrapping_add);
-    let totals = match operation {
-        Sum => sums(),
-        Avg => sums().into_iter().map(|sum| sum / reduction.count.max(1) as i64).collect(),
-        Prod => reduction.fold(values, 1, i64::wrapping_mul),
-        Max => reduction.fold(values, lowest, i64::max),
-        Min => reduction.fold(values, highest, i64::min),
+    let values = x.to_i64();
+    let total = |number: usize| {
+        let line = values[number * length..][..length].iter().copied();
+        match operation {
+            Sum => line.fold(0, i64::wrapping_add),
+            Avg => line.fold(0, i64::wrapping_add) / length.max(1) as i64,
+            Prod => line.fold(1, i64::wrapping_mul),
+            Max => line.fold(lowest, i64::max),
+            Min => line.fold(highest, i64::min),
+        }
     };
-    Tensor::from_i64(x.dtype(), shape, totals)
+    Tensor::from_i64(x.dtype(), shape, (0..volume(shape)).map(total).collect())
 }
 
 pub fn normalize(inputs: &Inputs, axes: &[usize], epsilon: f32, groups: usize) -> Tensor {
-    let (x, scale, bias) = (&inputs[0], &inputs[1], &inputs[2]);
-    let reduction = match x.shape() {
-        [batch, channels, rest @ ..] if groups > 1 => {
-            Reduction::new(&[batch * groups, channels / groups * volume(rest)], &[1])
+    let lines = match inputs[0].shape() {
+        shape @ [_, channels, rest @ ..] if groups > 1 => {
+            Lines { length: channels / groups * volume(rest), ..Lines::new(shape, &[]) }
         }
-        shape => Reduction::new(shape, axes),
+        shape => Lines::new(shape, axes),
     };
-    let mut values = x.to_f32().into_owned();
-    let means = reduction.sums(&values, reduction.count);
-    reduction.for_each(|[at, total]| values[at] -= means[total]);
-    let squares = reduction.fold(&values, 0.0, |sum, value| sum + f64::from(value).powi(2));
-    let inverse =
-        |sum: f64| (sum / reduction.count as f64 + f64::from(epsilon)).sqrt().recip() as f32;
-    let inverse_deviations: Vec<f32> = squares.into_iter().map(inverse).collect();
-    reduction.for_each(|[at, total]| values[at] *= inverse_deviations[total]);
-    let (scales, biases) = (scale.to_f32(), bias.to_f32());
-    for_each_broadcast(x.shape(), [x, scale, bias].map(Tensor::shape), |[at, s, b]| {
-        values[at] = values[at] * scales[s] + biases[b];
-    });
-    Tensor::from_f32(x.dtype(), x.shape(), values)
+    let (scales, biases, count) =
+        (lines.view(&inputs[1]), lines.view(&inputs[2]), lines.length as f64);
+    lines.map(&inputs[0], |first, values| {
+        vectorized(
+            #[inline(always)]
+            || {
+                for line in values.chunks_mut(lines.length) {
+                    let mean = (sum(line) / count) as f32;
+                    let squares = fold(
+                        line,
+                        0.0,
+                        |x| f64::from(x - mean) * f64::from(x - mean),
+                        |a, b| a + b,
+                    );
+                    let inverse = (squares / count + f64::from(epsilon)).sqrt().recip() as f32;
+                    line.iter_mut().for_each(|x| *x = (*x - mean) * inverse);
+                }
+            },
+        );
+        scale_and_shift(values, first, &scales, &biases);
+    })
 }
 
 pub fn softmax(x: &Tensor, axis: usize) -> Tensor {
-    let (_, length, inner) = around(x.shape(), axis);
-    let mut values = x.to_f32().into_owned();
-    values.par_chunks_mut((length * inner).max(1)).for_each(|block| {
-        for start in 0..inner {
-            let line = &mut block[start..];
-            let largest = line.iter().step_by(inner).copied().fold(f32::NEG_INFINITY, maximum);
-            let mut sum = 0.0;
-            for value in line.iter_mut().step_by(inner) {
-                *value = (*value - largest).exp();
-                sum += f64::from(*value);
+    let lines = Lines::new(x.shape(), &[axis]);
+    lines.map(x, |_, values| softmax_lines(values, lines.length))
+}
+
+pub fn softmax_lines(values: &mut [f32], length: usize) {
+    vectorized(
+        #[inline(always)]
+        || {
+            for line in values.chunks_mut(length) {
+                // A NaN that this skips still spoils the sum.
+                let largest =
+                    fold(line, f32::NEG_INFINITY, |x| x, |a, b| if b > a { b } else { a });
+                line.iter_mut().for_each(|x| *x -= largest);
             }
-            line.iter_mut().step_by(inner).for_each(|value| *value /= sum as f32);
-        }
-    });
-    Tensor::from_f32(x.dtype(), x.shape(), values)
+            rten_vecmath::Exp {}.map_mut(values);
+            for line in values.chunks_mut(length) {
+                let total = sum(line) as f32;
+                line.iter_mut().for_each(|x| *x /= total);
+            }
+        },
+    )
 }
 
 pub fn cumulative_sum(x: &Tensor, axis: i64, exclusive: bool, reverse: bool) -> Tensor {

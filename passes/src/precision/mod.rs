@@ -60,10 +60,17 @@ pub fn largest_finite(tensor: &Tensor) -> f32 {
         return 0.0;
     }
     // The bits of positive floats have their order, and integers compare faster.
-    let sizes = tensor.to_f32();
-    let bits = sizes.iter().map(|value| value.abs().to_bits());
-    f32::from_bits(
-        bits.map(|bits| if bits < f32::INFINITY.to_bits() { bits } else { 0 }).max().unwrap_or(0),
+    let values = tensor.to_f32();
+    trtforge_tensor::vectorized(
+        #[inline(always)]
+        || {
+            // Adding one to the exponent makes what is not finite negative.
+            let (one, mut largest) = (1 << 23, 1 << 23);
+            for value in &*values {
+                largest = i32::max(largest, (value.abs().to_bits() as i32).wrapping_add(one));
+            }
+            f32::from_bits((largest - one) as u32)
+        },
     )
 }
 

@@ -23,7 +23,7 @@ impl Feedback {
     /// if it is degenerate.
     pub fn new(hessian: &Array2<f32>, rows: usize, factors: Option<&[f32]>) -> Option<Self> {
         let (size, factor) = (hessian.nrows(), |at: usize| factors.map_or(1.0, |all| all[at]));
-        let entry = |a: usize, b: usize| hessian[(a, b)] * factor(a) * factor(b);
+        let entry = |a: usize, b: usize| hessian[(a.min(b), a.max(b))] * factor(a) * factor(b);
         let mut order: Vec<_> = (0..size).collect();
         order.sort_by(|&a, &b| entry(a, a).total_cmp(&entry(b, b)));
         let active: Vec<_> = order.iter().map(|&at| entry(at, at)).filter(|&x| x > 0.0).collect();

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 use trtforge_layers::NVFP4_BLOCK;
-use trtforge_tensor::DType;
+use trtforge_tensor::{DType, WHOLE_NUMBERS};
 
 /// TensorRT 10.3 takes int4 in blocks of 64 and 128 only.
 const INT4_BLOCK: usize = 64;
@@ -62,20 +62,22 @@ impl Format {
         }
     }
 
-    /// The nearest number of the format, as a Quantize layer gives it. This form vectorizes: adding
+    /// Gives the nearest number of the format, as a Quantize layer does. This form vectorizes: adding
     /// 1.5 · 2²³ steps to a float32 rounds it to whole steps.
-    #[inline(always)]
-    pub(super) fn round(self, x: f32) -> f32 {
-        let binade = |x: f32| f32::from_bits(x.to_bits() & f32::INFINITY.to_bits());
-        let lowest = -self.largest() - f32::from(matches!(self, Self::Int8 | Self::Int4));
-        let x = x.max(lowest).min(self.largest());
-        let step = match self {
-            Self::Int8 | Self::Int4 => 1.0,
-            Self::Fp8 => binade(x).max(1.0 / 64.0) / 8.0,
-            Self::Nvfp4 => binade(x).max(1.0) / 2.0,
+    pub(super) fn rounder(self) -> impl Fn(f32) -> f32 + Copy {
+        let highest = self.largest();
+        let (lowest, step_in_binades, least_step) = match self {
+            Self::Int8 | Self::Int4 => (-highest - 1.0, 0.0, 1.0),
+            Self::Fp8 => (-highest, 1.0 / 8.0, 1.0 / 512.0),
+            Self::Nvfp4 => (-highest, 0.5, 0.5),
         };
-        let shift = step * 12_582_912.0;
-        (x + shift) - shift
+        let at_least = |x: f32, least: f32| if x > least { x } else { least };
+        move |x| {
+            let x = -at_least(-at_least(x, lowest), -highest);
+            let binade = f32::from_bits(x.to_bits() & f32::INFINITY.to_bits());
+            let shift = at_least(binade * step_in_binades, least_step) * WHOLE_NUMBERS;
+            (x + shift) - shift
+        }
     }
 }
 
@@ -113,7 +115,7 @@ mod tests {
         for format in [Format::Int8, Format::Fp8, Format::Int4, Format::Nvfp4] {
             let kind = LayerKind::Quantize { axis: None, to: format.dtype() };
             let inputs = [Some(&numbers), Some(&Tensor::scalar(1f32))];
-            let rounded: Vec<_> = numbers.to_f32().iter().map(|&x| format.round(x)).collect();
+            let rounded: Vec<_> = numbers.to_f32().iter().map(|&x| format.rounder()(x)).collect();
             assert!(*trtforge_eval::evaluate(&kind, &inputs).unwrap()[0].to_f32() == rounded);
         }
     }

@@ -1,7 +1,7 @@
 //! Rounds one matrix of weights to a format.
 
 use ndarray::{Array2, ArrayView2, Axis};
-use trtforge_tensor::{DType, Tensor};
+use trtforge_tensor::{DType, Tensor, vectorized};
 
 use super::Format;
 use super::feedback::Feedback;
@@ -42,11 +42,11 @@ impl Rounded {
         let shape = (weights.nrows() / block, weights.ncols());
         let scales = Array2::from_shape_vec(shape, scales.collect()).expect("blocks are whole");
 
-        let mut codes = Array2::zeros(weights.dim());
+        let (mut codes, nearest) = (Array2::zeros(weights.dim()), format.rounder());
         let mut round = |row: usize, targets: &mut [f32]| {
             let (codes, scales) = (codes.row_mut(row), scales.row(row / block));
             ndarray::Zip::from(codes).and(scales).and(targets).for_each(|code, scale, target| {
-                *code = format.round(*target / scale);
+                *code = nearest(*target / scale);
                 *target = *code * scale;
             });
         };
@@ -86,9 +86,9 @@ fn scales_for(
     let scales_at = |clip: f32| -> Vec<f32> {
         let exact = peaks.iter().map(|peak| peak * clip / format.largest());
         match unit {
-            Some(unit) => {
-                exact.map(|scale| Format::Fp8.round(scale / unit).max(1.0 / 512.0) * unit).collect()
-            }
+            Some(unit) => exact
+                .map(|scale| Format::Fp8.rounder()(scale / unit).max(1.0 / 512.0) * unit)
+                .collect(),
             None => exact.map(storable).collect(),
         }
     };
@@ -96,12 +96,20 @@ fn scales_for(
         return scales_at(1.0);
     }
     let mut best: Vec<_> = scales_at(1.0).into_iter().map(|scale| (f32::INFINITY, scale)).collect();
+    let nearest = format.rounder();
     for clip in CLIPS {
         let (scales, mut errors) = (scales_at(clip), vec![0f32; peaks.len()]);
         for (row, power) in rows().zip(powers) {
-            for ((error, weight), scale) in errors.iter_mut().zip(row).zip(&scales) {
-                *error += power * (weight - format.round(weight / scale) * scale).powi(2);
-            }
+            vectorized(
+                #[inline(always)]
+                || {
+                    // Copies stay in registers, where nothing that the loop writes can change them.
+                    let (power, nearest) = (*power, nearest);
+                    for ((error, weight), scale) in errors.iter_mut().zip(row).zip(&scales) {
+                        *error += power * (weight - nearest(weight / scale) * scale).powi(2);
+                    }
+                },
+            );
         }
         for (best, tried) in best.iter_mut().zip(errors.into_iter().zip(scales)) {
             *best = if tried.0 < best.0 { tried } else { *best };

@@ -7,7 +7,7 @@ use ndarray::{Array2, ArrayView2};
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 use trtforge_layers::{GatherMode, Layer, LayerKind, MatrixOperation, Network, Origins, TensorId};
-use trtforge_tensor::Tensor;
+use trtforge_tensor::{Tensor, vectorized};
 
 use super::{Format, Scheme};
 
@@ -125,11 +125,20 @@ impl Site {
         let mut sum = layout.into_iter().fold(1, |hash, length| mix(hash ^ length as u64));
         let mut is_finite = true;
         for (row, weights) in self.weights.to_f32().chunks(length).enumerate() {
-            for (at, weight) in weights.iter().enumerate() {
-                let place = (row * row_step + at * step) as u64;
-                sum = sum.wrapping_add(mix(mix((place << 32) | u64::from(weight.to_bits()))));
-                is_finite &= weight.is_finite();
-            }
+            let (hash, are_finite) = vectorized(
+                #[inline(always)]
+                || {
+                    let (mut sum, mut is_finite) = (0u64, true);
+                    for (at, weight) in weights.iter().enumerate() {
+                        let place = (row * row_step + at * step) as u64;
+                        sum =
+                            sum.wrapping_add(mix(mix((place << 32) | u64::from(weight.to_bits()))));
+                        is_finite &= weight.is_finite();
+                    }
+                    (sum, is_finite)
+                },
+            );
+            (sum, is_finite) = (sum.wrapping_add(hash), is_finite && are_finite);
         }
         is_finite.then_some(Fingerprint(sum))
     }

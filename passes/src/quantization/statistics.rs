@@ -1,8 +1,9 @@
 //! What samples show of the activations that a group reads. Its size does not grow with their number.
 
-use ndarray::Array2;
-use trtforge_layers::{LayerKind, MatrixOperation};
-use trtforge_tensor::{DType, Tensor};
+use ndarray::{Array2, ArrayView2, s};
+use rayon::prelude::*;
+use trtforge_layers::{LayerKind, MatrixOperation, Shuffle};
+use trtforge_tensor::{DType, Tensor, vectorized, with_threads};
 
 use super::Site;
 
@@ -10,6 +11,14 @@ use super::Site;
 const BINS: usize = 256;
 const BIN_SHIFT: u32 = 21;
 const FIRST_BIN: u32 = (127 - 32) * 4;
+
+/// A Hessian is symmetric, so it is computed in bands of this many columns that end at the diagonal.
+const HESSIAN_BAND: usize = 192;
+
+fn computed(kind: LayerKind, inputs: &[&Tensor]) -> Tensor {
+    let inputs: Vec<_> = inputs.iter().copied().map(Some).collect();
+    trtforge_eval::evaluate(&kind, &inputs).expect("the shapes match").remove(0)
+}
 
 /// One input channel.
 #[derive(Clone, Default)]
@@ -19,13 +28,23 @@ pub(super) struct Channel {
     squares: f64,
 }
 
+impl Channel {
+    fn add(&mut self, values: &[f32]) {
+        *self = values.iter().fold(self.clone(), |Self { largest, sum, squares }, &x| Self {
+            largest: if x.abs() > largest { x.abs() } else { largest },
+            sum: sum + f64::from(x),
+            squares: squares + f64::from(x).powi(2),
+        });
+    }
+}
+
 pub struct Statistics {
     /// How many numbers each channel has had.
     count: usize,
     pub(super) channels: Vec<Channel>,
     /// Of each channel's magnitudes, if activations become integers.
     histograms: Vec<[u64; BINS]>,
-    /// The sum of `xᵀx`, which is the Hessian of a matmul's squared error in its weights.
+    /// The upper triangle of the sum of `xᵀx`, which is the Hessian of a matmul's squared error in its weights.
     pub(super) hessian: Option<Array2<f32>>,
 }
 
@@ -44,30 +63,39 @@ impl Statistics {
         if input.is_empty() {
             return;
         }
-        let (channels, finite) =
-            (self.channels.len(), |&x: &f32| if x.is_finite() { x } else { 0.0 });
-        let values: Vec<f32> = input.to_f32().iter().map(finite).collect();
-        let plane = input.shape()[site.channel_axis() + 1..].iter().product();
-        for (run, at) in values.chunks(plane).zip((0..channels).cycle()) {
-            let channel = &mut self.channels[at];
-            for &x in run {
-                channel.largest = channel.largest.max(x.abs());
-                channel.sum += f64::from(x);
-                channel.squares += f64::from(x).powi(2);
-            }
-            if let Some(histogram) = self.histograms.get_mut(at) {
+        let (channels, plane) =
+            (self.channels.len(), input.shape()[site.channel_axis() + 1..].iter().product());
+        let count = input.len() / channels;
+        let by_channel = Shuffle { first: Some(vec![1, 0, 2]), ..Shuffle::default() };
+        let input = input.reshaped(&[count / plane, channels, plane]).cast(DType::Float32);
+        let mut rows =
+            computed(LayerKind::Shuffle(by_channel), &[&input]).reshaped(&[channels, count]);
+        let values = rows.to_f32();
+        if !vectorized(|| values.iter().fold(true, |all, x| all & x.is_finite())) {
+            let finite = values.iter().map(|&x| if x.is_finite() { x } else { 0.0 });
+            rows = Tensor::new(rows.shape(), finite.collect());
+        }
+        let values = rows.to_f32();
+        with_threads(|| {
+            values
+                .par_chunks(count)
+                .zip(&mut self.channels)
+                .for_each(|(run, channel)| channel.add(run));
+            values.par_chunks(count).zip(&mut self.histograms).for_each(|(run, histogram)| {
                 let bin = |x: &f32| (x.abs().to_bits() >> BIN_SHIFT).saturating_sub(FIRST_BIN);
                 run.iter().for_each(|x| histogram[(bin(x) as usize).min(BINS - 1)] += 1);
-            }
-        }
-        self.count += values.len() / channels;
-        if let Some(hessian) = &mut self.hessian {
-            let rows =
-                Tensor::from_f32(DType::Float32, &[values.len() / channels, channels], values);
-            let kind = LayerKind::MatrixMultiply(MatrixOperation::Transpose, MatrixOperation::None);
-            let product = trtforge_eval::evaluate(&kind, &[Some(&rows), Some(&rows)]);
-            let product = product.expect("the shapes match").remove(0);
-            hessian.iter_mut().zip(&*product.to_f32()).for_each(|(sum, term)| *sum += term);
+            });
+        });
+        self.count += count;
+        let Some(hessian) = &mut self.hessian else { return };
+        for start in (0..channels).step_by(HESSIAN_BAND) {
+            let end = channels.min(start + HESSIAN_BAND);
+            let kind = LayerKind::MatrixMultiply(MatrixOperation::None, MatrixOperation::Transpose);
+            let band = computed(kind, &[&rows.rows(0..end), &rows.rows(start..end)]);
+            let terms = band.to_f32();
+            let terms =
+                ArrayView2::from_shape((end, end - start), &terms).expect("it has that size");
+            hessian.slice_mut(s![..end, start..end]).zip_mut_with(&terms, |sum, term| *sum += term);
         }
     }
 

@@ -36,6 +36,8 @@ impl Expected {
         {
             elements.truncate(last + 1);
         }
+        // In the order of memory, each comparison reads them faster.
+        elements.sort_unstable_by_key(|element| element.0);
         Self { shape: output.shape().into(), elements }
     }
 }

@@ -182,6 +182,7 @@ impl Conversion<'_> {
             &Calibrator { conversion: self, samples, float: converted, sites, groups, executor };
         let mut policy = policy.clone();
         let mut search = || {
+            let _reuse = trtforge_eval::Reuse::start();
             let (references, choices) =
                 (calibrator.references(&mut policy)?, calibrator.choices(&mut policy)?);
             Search { calibrator, choices: &choices, policy: &policy, references: &references }

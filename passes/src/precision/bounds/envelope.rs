@@ -1,6 +1,6 @@
 //! The intervals and the statistics of a tensor's elements, channel by channel.
 
-use trtforge_tensor::{Dim, Tensor};
+use trtforge_tensor::{Dim, Tensor, vectorized};
 
 use super::cell::Cell;
 
@@ -47,10 +47,15 @@ impl Envelope {
         let (mut lows, mut highs) = (vec![f32::INFINITY; width], vec![f32::NEG_INFINITY; width]);
         let (mut sums, mut squares) = (vec![0f64; width], vec![0f64; width]);
         for row in tensor.to_f32().chunks(width) {
-            lows.iter_mut().zip(row).for_each(|(low, &x)| *low = low.min(x));
-            highs.iter_mut().zip(row).for_each(|(high, &x)| *high = high.max(x));
-            sums.iter_mut().zip(row).for_each(|(sum, &x)| *sum += f64::from(x));
-            squares.iter_mut().zip(row).for_each(|(sum, &x)| *sum += f64::from(x).powi(2));
+            vectorized(
+                #[inline(always)]
+                || {
+                    lows.iter_mut().zip(row).for_each(|(low, &x)| *low = low.min(x));
+                    highs.iter_mut().zip(row).for_each(|(high, &x)| *high = high.max(x));
+                    sums.iter_mut().zip(row).for_each(|(sum, &x)| *sum += f64::from(x));
+                    squares.iter_mut().zip(row).for_each(|(sum, &x)| *sum += f64::from(x).powi(2));
+                },
+            );
         }
         let rows = (tensor.len() / width) as f64;
         let cell = |at: usize| {
