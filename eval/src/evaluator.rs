@@ -9,6 +9,7 @@ use trtforge_tensor::{Tensor, in_pool};
 use crate::buffers::Reuse;
 use crate::kernels::matrix;
 use crate::machine::{Failure, Machine};
+use crate::shapes::Shapes;
 use crate::weights::{MOST_LAYERS, Store, Weights};
 
 type Result<T> = std::result::Result<T, Failure>;
@@ -20,6 +21,8 @@ pub type Observe<'o> = &'o mut (dyn FnMut(TensorId, &Tensor) + Send);
 pub struct Evaluator<'n> {
     plan: Plan<'n>,
     store: Store,
+    /// One for each layer.
+    shapes: Vec<Shapes>,
 }
 
 pub(crate) struct Plan<'n> {
@@ -70,7 +73,8 @@ impl<'n> Plan<'n> {
 
 impl<'n> Evaluator<'n> {
     pub fn new(network: Cow<'n, Network>) -> Self {
-        Self { store: Store::new(&network), plan: Plan::new(network) }
+        let shapes = vec![Shapes::default(); network.layers.len()];
+        Self { store: Store::new(&network), shapes, plan: Plan::new(network) }
     }
 
     /// The bytes of the packed weights that it keeps.
@@ -111,8 +115,13 @@ impl<'n> Evaluator<'n> {
     ) -> Result<Vec<Tensor>> {
         let _reuse = Reuse::start();
         in_pool(is_stopped, |is_stopped| {
-            let mut machine =
-                Machine::new(&self.plan, &mut self.store, wanted, observe, is_stopped);
+            let mut machine = Machine::new(
+                &self.plan,
+                (&mut self.store, &mut self.shapes),
+                wanted,
+                observe,
+                is_stopped,
+            );
             known.iter().for_each(|(id, tensor)| machine.store(*id, tensor.clone()));
             if checks_assertions {
                 machine.check_assertions()?;

@@ -9,6 +9,7 @@ mod fold;
 mod indices;
 mod kernels;
 mod machine;
+mod shapes;
 mod weights;
 
 use trtforge_layers::{LayerKind, Operand, RuleError, TensorType, infer};
@@ -40,10 +41,7 @@ pub fn evaluate(kind: &LayerKind, inputs: &[Option<&Tensor>]) -> Result<Vec<Tens
 }
 
 fn compute(kind: &LayerKind, inputs: &[Option<&Tensor>]) -> Result<Vec<Tensor>> {
-    let shapes = output_shapes(kind, inputs)?;
-    // A session runs many times, so it keeps the weights that recipes make.
-    kind.weights().into_iter().for_each(|weights| _ = weights.bytes());
-    kernels::compute(kind, &kernels::Inputs(inputs), &shapes)
+    kernels::compute(kind, &kernels::Inputs(inputs), &output_shapes(kind, inputs)?)
 }
 
 /// Computes an elementwise layer on float64 tensors. `None` for a layer that is not supported.

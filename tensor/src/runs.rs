@@ -47,6 +47,7 @@ impl DType {
                     map(pairs.as_flattened(), values, |&x| f32::from(x));
                 }
             }
+            Self::Int32 => map(bytes.as_chunks().0, values, |&x| i32::from_le_bytes(x) as f32),
             // Going through float64 would round these twice.
             Self::Int64 => map(bytes.as_chunks().0, values, |&x| i64::from_le_bytes(x) as f32),
             Self::UInt64 => map(bytes.as_chunks().0, values, |&x| u64::from_le_bytes(x) as f32),
@@ -83,6 +84,10 @@ impl DType {
             (Self::Int8 | Self::UInt8 | Self::Int4, _) if self.holds_all(values) => {
                 self.pack(values, bytes, |x| (x.trunc() + WHOLE_NUMBERS).to_bits() as u8)
             }
+            (Self::Int32, _) => {
+                map(values, bytes.as_chunks_mut().0, |&x| (x as i64 as i32).to_le_bytes())
+            }
+            (Self::Int64, _) => map(values, bytes.as_chunks_mut().0, |&x| (x as i64).to_le_bytes()),
             (_, Some(format)) if 8 % self.bits() == 0 => {
                 let encode = format.encoder();
                 self.pack(values, bytes, |x| encode(x.into()))

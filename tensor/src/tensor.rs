@@ -115,6 +115,7 @@ impl Tensor {
     }
 
     /// A recipe makes its bytes at the first call, and keeps them for all clones.
+    #[inline]
     pub fn bytes(&self) -> &Bytes {
         match &self.data {
             Data::Plain(bytes) => bytes,

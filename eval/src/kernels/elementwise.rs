@@ -13,13 +13,17 @@ use super::view::View;
 use super::walk::{around, volume};
 use crate::{EvalError, Result};
 
-/// Unlike `f32::max`, this keeps a NaN.
+/// Unlike `f32::max`, this keeps a NaN. It has no branch, so that loops vectorize.
+#[inline(always)]
 pub fn maximum(a: f32, b: f32) -> f32 {
-    if a > b || a.is_nan() { a } else { b }
+    let larger = if a > b { a } else { b };
+    if a <= f32::INFINITY { larger } else { a }
 }
 
+#[inline(always)]
 pub fn minimum(a: f32, b: f32) -> f32 {
-    if a < b || a.is_nan() { a } else { b }
+    let smaller = if a < b { a } else { b };
+    if a <= f32::INFINITY { smaller } else { a }
 }
 
 /// Replaces each value by what `function` makes of it and of its partner.
@@ -150,11 +154,14 @@ impl Pair<'_> {
         })
     }
 
-    fn integers(&self, to: DType, function: impl Fn(i64, i64) -> i64) -> Tensor {
-        let [left, right] = self.0.map(|x| View::broadcast(x, self.1).to_tensor(self.1));
-        let values =
-            left.to_i64().iter().zip(&*right.to_i64()).map(|(&a, &b)| function(a, b)).collect();
-        Tensor::from_i64(to, self.1, values)
+    fn integers(&self, to: DType, function: impl Fn(i64, i64) -> i64 + Sync) -> Tensor {
+        let [left, right] = self.0.map(|x| View::broadcast(x, self.1));
+        pieces::bytes(to, self.1, 1, |first, bytes| {
+            let count = bytes.len() * 8 / to.bits();
+            let [left, right] = [&left, &right].map(|x| x.integers(first, count));
+            let values = left.iter().zip(&*right).map(|(&a, &b)| function(a, b)).collect();
+            bytes.copy_from_slice(Tensor::from_i64(to, &[count], values).bytes());
+        })
     }
 }
 

@@ -18,14 +18,15 @@ fn position(index: i64, length: usize) -> Option<usize> {
 fn element_positions(data: &[usize], indices: &Tensor, axis: usize) -> Vec<Option<usize>> {
     let (values, strides) = (indices.to_i64(), strides(data));
     let mut positions = Vec::with_capacity(values.len());
-    for_each_index(indices.shape(), |index| {
-        let others: usize = (0..index.len())
-            .filter(|&other| other != axis)
-            .map(|other| index[other] * strides[other])
-            .sum();
-        positions.push(
-            position(values[positions.len()], data[axis]).map(|at| others + at * strides[axis]),
-        );
+    let (&length, rows) = indices.shape().split_last().expect("the rules refuse a scalar");
+    let step = usize::from(axis != rows.len());
+    for_each_index(rows, |index| {
+        let others = (0..index.len()).filter(|&other| other != axis);
+        let start: usize = others.map(|other| index[other] * strides[other]).sum();
+        let target = |(column, &index): (usize, _)| {
+            Some(start + column * step + position(index, data[axis])? * strides[axis])
+        };
+        positions.extend(values[positions.len()..][..length].iter().enumerate().map(target));
     });
     positions
 }

@@ -45,6 +45,8 @@ impl Index<usize> for Inputs<'_> {
 
 pub fn compute(kind: &LayerKind, x: &Inputs, shapes: &[Vec<usize>]) -> Result<Vec<Tensor>> {
     use LayerKind::*;
+    // A session runs many times, so it keeps the weights that recipes make.
+    kind.weights().into_iter().for_each(|weights| _ = weights.bytes());
     let shape = shapes.first().map_or(&[][..], Vec::as_slice);
     Ok(vec![match kind {
         Activation { function, alpha, beta } => {

@@ -84,8 +84,10 @@ pub fn read(x: &Tensor, first: usize, values: &mut [f32]) {
 
 /// [`Tensor::cast`] on all threads, where it may go through float32.
 pub fn cast(x: &Tensor, to: DType) -> Tensor {
-    let is_exact = x.dtype() == DType::Float32 || x.dtype().bits() <= 16;
-    if to == x.dtype() || !is_exact || !to.is_float() {
+    let from = x.dtype();
+    let is_exact =
+        from == DType::Float32 || (from.bits() <= 16 && (from.is_float() || to.is_float()));
+    if to == from || !(is_exact || to == DType::Float32) {
         return x.cast(to);
     }
     floats(to, x.shape(), 1, |first, values| read(x, first, values))

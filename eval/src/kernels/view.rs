@@ -151,6 +151,16 @@ impl<'t> View<'t> {
         }
     }
 
+    pub fn integers(&self, first: usize, count: usize) -> Cow<'t, [i64]> {
+        match self.tensor.dtype() {
+            DType::Int64 => self.elements(first, count),
+            dtype => by_width!(self.tensor, E => {
+                let piece = Tensor::from_storage(dtype, &[count], self.elements::<E>(first, count).into());
+                piece.to_i64().into_owned().into()
+            }),
+        }
+    }
+
     pub fn floats(&self, first: usize, count: usize) -> Cow<'t, [f32]> {
         if self.tensor.dtype() == DType::Float32 {
             return self.elements(first, count);

@@ -10,7 +10,8 @@ use trtforge_tensor::{Dim, Tensor};
 
 use crate::evaluator::{Observe, Plan};
 use crate::kernels::random::Noise;
-use crate::kernels::{matrix, movement};
+use crate::kernels::{self, Inputs, matrix, movement};
+use crate::shapes::Shapes;
 use crate::weights::{Constants, Store, Weights};
 use crate::{EvalError, compute, fitting_types, indices, operand, output_shapes};
 
@@ -41,6 +42,7 @@ pub(crate) struct Machine<'a> {
     plan: &'a Plan<'a>,
     network: &'a Network,
     packed: &'a mut Store,
+    shapes: &'a mut [Shapes],
     values: Vec<Option<Tensor>>,
     /// For each tensor, how many readers have yet to run. The tensor is freed when none is left.
     unread: Vec<usize>,
@@ -54,7 +56,7 @@ pub(crate) struct Machine<'a> {
 impl<'a> Machine<'a> {
     pub fn new(
         plan: &'a Plan,
-        packed: &'a mut Store,
+        (packed, shapes): (&'a mut Store, &'a mut [Shapes]),
         wanted: &[TensorId],
         observe: Observe<'a>,
         is_stopped: &'a dyn Fn() -> bool,
@@ -66,6 +68,7 @@ impl<'a> Machine<'a> {
             plan,
             network,
             packed,
+            shapes,
             values,
             unread,
             running_loops: Vec::new(),
@@ -217,7 +220,8 @@ impl<'a> Machine<'a> {
                 }
             }
             _ => {
-                let outputs = at(layer, compute(&layer.kind, &inputs))?;
+                let shapes = at(layer, self.shapes[index].of(&layer.kind, &inputs))?;
+                let outputs = at(layer, kernels::compute(&layer.kind, &Inputs(&inputs), shapes))?;
                 self.check_indices(layer, &inputs, &outputs)?;
                 self.plan.weights[index]
                     .into_iter()
