@@ -46,12 +46,12 @@ enum Memory {
 }
 
 impl Memory {
-    fn new(size: usize) -> Self {
-        let pages =
-            (size >= HUGE_PAGE / 2).then(|| MmapMut::map_anon(size.next_multiple_of(HUGE_PAGE)));
+    /// Huge pages, which are resident as a whole, hold the first `huge` bytes.
+    fn new(size: usize, huge: usize) -> Self {
+        let pages = (huge > 0).then(|| MmapMut::map_anon(size.next_multiple_of(HUGE_PAGE)));
         let Some(Ok(pages)) = pages else { return Self::Heap(vec![0; size]) };
         #[cfg(target_os = "linux")]
-        let _ = pages.advise(memmap2::Advice::HugePage);
+        let _ = pages.advise_range(memmap2::Advice::HugePage, 0, huge);
         Self::Pages(pages)
     }
 
@@ -86,7 +86,19 @@ impl Buffer {
         let size = count * size_of::<T>();
         let padded = size + CACHE_LINE;
         let reused = (padded >= SMALLEST_REUSED).then(|| Memory::reused(padded)).flatten();
-        let memory = reused.unwrap_or_else(|| Memory::new(padded));
+        let huge = if padded >= HUGE_PAGE / 2 { padded.next_multiple_of(HUGE_PAGE) } else { 0 };
+        Self::within(reused.unwrap_or_else(|| Memory::new(padded, huge)), size)
+    }
+
+    /// A copy for keeping, which holds no more memory than it needs.
+    pub fn tight_copy(x: &Tensor) -> Tensor {
+        let (size, huge) = (x.size(), x.size() / HUGE_PAGE * HUGE_PAGE);
+        let mut copy = Self::within(Memory::new(size + CACHE_LINE, huge), size);
+        copy.elements().copy_from_slice(x.bytes());
+        copy.into_tensor(x.dtype(), x.shape())
+    }
+
+    fn within(memory: Memory, size: usize) -> Self {
         Self { start: memory.bytes().as_ptr().addr().wrapping_neg() % CACHE_LINE, memory, size }
     }
 

@@ -64,8 +64,10 @@ impl Store {
         }
         let packed = constants.pack(weights)?;
         let (result, rest) = (read(&packed), self.room.checked_sub(packed.size()));
-        self.states
-            .insert(weights, if rest.is_some() { State::Kept(packed) } else { State::TooLarge });
+        self.states.insert(
+            weights,
+            if rest.is_some() { State::Kept(packed.tightened()) } else { State::TooLarge },
+        );
         self.room = rest.unwrap_or(self.room);
         Ok(result)
     }

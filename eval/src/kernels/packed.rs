@@ -7,6 +7,7 @@ use trtforge_tensor::{DType, Tensor, vectorized};
 use super::matrix::Matrix;
 use super::pieces;
 use super::product::{PANEL, PanelRow, Panels, Source};
+use crate::buffers::Buffer;
 
 /// What is done to stored numbers on their way to a matmul, as a layer would do it.
 pub enum Step<T> {
@@ -43,6 +44,11 @@ impl Packed {
             matrix.fill(0..depth, first / depth / PANEL, (values.as_chunks_mut().0, depth))
         });
         Self { panels, depth, columns, steps }
+    }
+
+    /// The same in memory of exactly its size.
+    pub fn tightened(self) -> Self {
+        Self { panels: Buffer::tight_copy(&self.panels), ..self }
     }
 
     /// In bytes.
