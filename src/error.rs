@@ -119,6 +119,19 @@ pub enum Error {
         /// The budget.
         allowed: f64,
     },
+    /// The error stays beyond the limit with every layer in float32.
+    #[error(
+        "the error is {error:.1e} even with every layer in float32, where {limit} is allowed, so the inputs or outputs need a wider type"
+    )]
+    PortsTooNarrow {
+        /// Of the worst output.
+        error: f64,
+        /// What verification allows.
+        limit: f64,
+    },
+    /// A run's inputs are not as the 16-bit layers assume.
+    #[error(transparent)]
+    BrokenAssumption(#[from] trtforge_layers::BrokenAssumption),
     /// The observer has cancelled a build, a calibration or a run on the CPU.
     #[error("the build was cancelled")]
     Cancelled,
@@ -210,6 +223,8 @@ pub enum Setting {
     ParserVersion,
     /// [`HalfSettings::inputs_and_outputs`](crate::HalfSettings::inputs_and_outputs).
     HalfInputsAndOutputs,
+    /// [`HalfSettings::input_ranges`](crate::HalfSettings::input_ranges).
+    InputRanges,
     /// [`Settings::port_types`](crate::Settings::port_types).
     PortTypes,
     /// [`Settings::fallback`](crate::Settings::fallback).

@@ -30,7 +30,7 @@ pub struct Exported {
     report: ExportReport,
 }
 
-fn part(segment: &Segment) -> Part<'_> {
+fn part<'n>((segment, network): (&Segment, &'n trtforge_layers::Network)) -> Part<'n> {
     let limits = |input: &Input| {
         let dim = |(axis, dim): (usize, &Dimension)| {
             let Range { min, max, .. } = dim.range;
@@ -40,10 +40,7 @@ fn part(segment: &Segment) -> Part<'_> {
         let values = input.values.iter().map(|range| Bounds::new(range.min, range.max));
         Limits { dims: input.dims.iter().enumerate().map(dim).collect(), values: values.collect() }
     };
-    Part {
-        network: &segment.network,
-        inputs: segment.profiles.span.inputs.iter().map(limits).collect(),
-    }
+    Part { network, inputs: segment.profiles.span.inputs.iter().map(limits).collect() }
 }
 
 impl Dimension {
@@ -72,10 +69,12 @@ impl Compiled {
         if self.segments().is_empty() {
             return Err(Error::NoEngine(self.partition().unwrap_or_default().into()));
         }
+        let with_sums = |segment: &Segment| self.compiler.settings.with_sums(&segment.network);
+        let networks: Vec<_> = self.segments().iter().map(with_sums).collect();
         let outer = Outer {
             model: &self.partition.outer,
             placeholder: OpKind::named(SEGMENT_OPERATOR),
-            parts: self.segments().iter().map(part).collect(),
+            parts: self.segments().iter().zip(&networks).map(part).collect(),
             is_whole: self.partition.is_whole,
             has_own_nodes: self.partition.has_nodes_outside(),
         };

@@ -47,6 +47,8 @@ mod doctor;
 mod error;
 mod export;
 mod files;
+#[doc(hidden)]
+mod generate;
 mod inspect;
 mod observer;
 #[doc(hidden)]
@@ -126,10 +128,10 @@ pub mod internals {
     #[cfg(feature = "tensorrt")]
     pub use crate::build::blame::bisect;
     pub use crate::difference::Tolerance;
+    pub use crate::generate::{Generated, Generator};
     pub use crate::partition::Executor;
     pub use crate::shapes::{Unbounded, sample_tensor};
     pub use crate::triton::config::Config as TritonConfig;
-    pub use crate::verify::generate::{Generated, Generator};
 }
 
 /// What a converter is written with.

@@ -48,6 +48,15 @@ impl Precision {
         }
     }
 
+    /// The 16-bit type that a model loses, if it is saved in it.
+    pub(crate) fn other_half_type(self) -> Option<DType> {
+        match self {
+            Self::Fp16 => Some(DType::BFloat16),
+            Self::Bf16 => Some(DType::Float16),
+            _ => None,
+        }
+    }
+
     /// The budget if [`max_error`](crate::QuantizationSettings::max_error) is not set. `None` unless this quantizes.
     pub fn default_max_error(self) -> Option<f64> {
         match self {

@@ -180,6 +180,14 @@ fn has_shrunk() -> Error {
 }
 
 impl Sample {
+    pub fn generated(inputs: Vec<Tensor>) -> Self {
+        Self {
+            place: Path::new("generated inputs").into(),
+            source: Source::Memory(inputs),
+            rows: None,
+        }
+    }
+
     /// In the types that its files have.
     pub fn read(&self) -> Result<Vec<Tensor>> {
         let tensors = match &self.source {

@@ -57,6 +57,7 @@ impl Settings {
         };
         Some(Scheme {
             format,
+            has_small_blocks: format == Format::Int4 && self.target.release == Release::Rtx1_7,
             has_activations: format != Format::Int4 && !self.quantization.weights_only,
         })
     }
@@ -69,7 +70,7 @@ impl Settings {
         {
             bad_setting!(
                 Precision,
-                "calibration, float32 nodes and 16-bit inputs and outputs need fp16, bf16 or a quantized precision"
+                "calibration and the details of 16 bits need fp16, bf16 or a quantized precision"
             );
         }
         let Some(scheme) = self.scheme() else {
@@ -116,6 +117,12 @@ impl Settings {
         )
     }
 
+    /// A finished network in the form that asks TensorRT for the sums that are wanted.
+    #[doc(hidden)]
+    pub fn with_sums(&self, network: &Network) -> Network {
+        if self.half.fast_sums { network.clone() } else { network.with_float32_sums() }
+    }
+
     /// The ranges that are given for dimensions that no input has.
     pub(crate) fn inner_dims(&self, model: &Model) -> Vec<Named<Range<usize>>> {
         let of_inputs = Profile::dim_names(model);
@@ -147,6 +154,13 @@ pub struct HalfSettings {
     pub float32: Selector,
     /// Gives the engine's float32 inputs and outputs the 16-bit type too.
     pub inputs_and_outputs: bool,
+    /// By the name of an input, its least and its greatest value. A run outside them is an error.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub input_ranges: BTreeMap<String, [f64; 2]>,
+    /// Lets TensorRT sum float16 matmuls and convolutions in float16, which may be faster, and which the
+    /// evaluator does not check.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub fast_sums: bool,
 }
 
 /// What runs on ONNX Runtime, besides the nodes that do not convert.

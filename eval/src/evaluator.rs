@@ -14,8 +14,8 @@ use crate::weights::{MOST_LAYERS, Store, Weights};
 
 type Result<T> = std::result::Result<T, Failure>;
 
-/// Sees each tensor as it is computed.
-pub type Observe<'o> = &'o mut (dyn FnMut(TensorId, &Tensor) + Send);
+/// Sees each tensor as it is computed, and may put another of its type in its place.
+pub type Observe<'o> = &'o mut (dyn FnMut(TensorId, &mut Tensor) + Send);
 
 /// Runs one network many times. Weights that a matmul reads a second time are packed and kept.
 pub struct Evaluator<'n> {
@@ -88,7 +88,8 @@ impl<'n> Evaluator<'n> {
         self.run_observed(inputs, &mut |_, _| {}, is_stopped)
     }
 
-    fn run_observed(
+    /// The same, and calls `observe` with every tensor as it is computed.
+    pub fn run_observed(
         &mut self,
         inputs: &[Tensor],
         observe: Observe,

@@ -3,6 +3,7 @@
 //! TensorRT and the CPU evaluator consume the same [`Network`]. [`infer`] holds TensorRT's type and
 //! shape rules, for symbolic shapes while converting and for concrete ones while evaluating.
 
+mod assumptions;
 mod batch;
 mod kind;
 mod modes;
@@ -12,10 +13,12 @@ mod outline;
 mod parser;
 mod print;
 mod rules;
+mod sums;
 mod target;
 mod verify;
 mod waits;
 
+pub use assumptions::{Assumptions, BrokenAssumption, ValueRange};
 pub use batch::NoBatch;
 pub use kind::{
     Convolution, LayerKind, Padding, Pooling, Region, Reshape, Resize, ResizeTarget, Shuffle,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use trtforge_tensor::{DType, Dim, Tensor};
 
-use crate::{LayerKind, Region};
+use crate::{Assumptions, LayerKind, Region};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct TensorId(u32);
@@ -46,6 +46,13 @@ pub struct Layer {
     pub source: Arc<str>,
 }
 
+impl Layer {
+    /// The tensors that it reads.
+    pub fn operands(&self) -> impl Iterator<Item = TensorId> + Clone {
+        self.inputs.iter().flatten().copied()
+    }
+}
+
 /// An input or output of a network.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Port {
@@ -55,12 +62,13 @@ pub struct Port {
 
 /// Layers are in topological order, except that a recurrence reads its next value from a later
 /// layer.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Network {
     pub tensors: Vec<TensorType>,
     pub layers: Vec<Layer>,
     pub inputs: Vec<Port>,
     pub outputs: Vec<Port>,
+    pub assumptions: Assumptions,
 }
 
 /// Finds the layer that gives a tensor, in a network that does not change meanwhile.
@@ -111,6 +119,51 @@ impl Network {
             }
         }
         boundaries
+    }
+
+    /// Marks `seeds`, and what they are computed from by way of the inputs that `through` picks.
+    pub fn upstream<'n>(
+        &'n self,
+        seeds: impl IntoIterator<Item = TensorId>,
+        through: impl Fn(&'n Layer) -> Vec<TensorId>,
+    ) -> Vec<bool> {
+        let (producers, mut is_marked) = (self.producers(), vec![false; self.tensors.len()]);
+        let mut pending = Vec::from_iter(seeds);
+        while let Some(id) = pending.pop() {
+            if !std::mem::replace(&mut is_marked[id.index()], true) {
+                let layer = producers[id.index()].map(|index| &self.layers[index]);
+                pending.extend(layer.into_iter().flat_map(&through));
+            }
+        }
+        is_marked
+    }
+
+    /// Marks the results of the layers that `marks` picks. It is told whether a layer reads a marked tensor.
+    pub fn downstream(&self, marks: impl Fn(&Layer, bool) -> bool) -> Vec<bool> {
+        let mut is_marked = vec![false; self.tensors.len()];
+        loop {
+            let mut is_repeated = false;
+            for layer in &self.layers {
+                let reads_marked = layer.inputs.iter().flatten().any(|id| is_marked[id.index()]);
+                if marks(layer, reads_marked) {
+                    layer.outputs.iter().for_each(|id| is_marked[id.index()] = true);
+                }
+            }
+            // A loop's next state comes after the layers that read the state.
+            for layer in &self.layers {
+                if let (LayerKind::Recurrence(_), &[_, Some(next)]) =
+                    (&layer.kind, &layer.inputs[..])
+                    && is_marked[next.index()]
+                    && marks(layer, true)
+                {
+                    is_repeated |=
+                        !std::mem::replace(&mut is_marked[layer.outputs[0].index()], true);
+                }
+            }
+            if !is_repeated {
+                return is_marked;
+            }
+        }
     }
 
     /// Removes the layers that no output or assertion needs. Tensors keep their ids.

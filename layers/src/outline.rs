@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use trtforge_tensor::{Bounds, DType, Dim, Tensor};
 
-use crate::{Layer, Network, Port, TensorType};
+use crate::{Assumptions, Layer, Network, Port, TensorType};
 
 /// All that TensorRT is told of a network, apart from the bytes of its weights. It is no stored format.
 #[derive(Serialize, Deserialize)]
@@ -12,6 +12,7 @@ pub struct Outline {
     layers: Vec<Layer>,
     inputs: Vec<Port>,
     outputs: Vec<Port>,
+    assumptions: Assumptions,
     /// The type and shape of each of [`Network::weights`].
     pub weights: Vec<(DType, Vec<usize>)>,
 }
@@ -43,6 +44,7 @@ impl Network {
             layers: self.layers.clone(),
             inputs: self.inputs.clone(),
             outputs: self.outputs.clone(),
+            assumptions: self.assumptions.clone(),
             weights: self.weights().map(|tensor| (tensor.dtype(), tensor.shape().into())).collect(),
         }
     }
@@ -51,7 +53,7 @@ impl Network {
 impl Outline {
     /// `weights` has a tensor for each of [`Outline::weights`].
     pub fn into_network(self, weights: Vec<Tensor>) -> Network {
-        let Self { tensors, mut layers, inputs, outputs, .. } = self;
+        let Self { tensors, mut layers, inputs, outputs, assumptions, .. } = self;
         let places = layers.iter_mut().flat_map(|layer| layer.kind.weights_mut());
         places.zip(weights).for_each(|(place, tensor)| *place = tensor);
         let dim = |dim: OutlinedDim| match dim {
@@ -64,7 +66,13 @@ impl Outline {
             dtype,
             shape: shape.into_iter().map(dim).collect(),
         };
-        Network { tensors: tensors.into_iter().map(tensor).collect(), layers, inputs, outputs }
+        Network {
+            tensors: tensors.into_iter().map(tensor).collect(),
+            layers,
+            inputs,
+            outputs,
+            assumptions,
+        }
     }
 }
 

@@ -24,6 +24,8 @@ pub struct Lowering {
     pub narrow_float64: bool,
     /// Joins no nodes and takes every workaround, for a network that TensorRT's builder failed on.
     pub is_plain: bool,
+    /// A 16-bit type that becomes float32 before the network is recognised.
+    pub widened_type: Option<DType>,
 }
 
 /// Builds a [`Network`]. Its methods take `&self`, so that calls can be nested.

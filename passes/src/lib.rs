@@ -19,7 +19,7 @@ use std::sync::Arc;
 use trtforge_layers::{Malformed, Network, Target, UnsupportedType};
 use trtforge_tensor::DType;
 
-use precision::{Policy, Report};
+use precision::{Report, TypePlan};
 use quantization::{Plan, Quantizer, Sites};
 pub use rewrite::Declined;
 use rewrite::Graph;
@@ -43,7 +43,7 @@ pub enum PassError {
 pub struct Options<'o> {
     pub target: Target,
     /// With none, types stay.
-    pub precision: Option<&'o Policy>,
+    pub precision: Option<&'o TypePlan>,
     /// It needs `precision` too.
     pub quantization: Option<&'o Plan>,
     pub port_types: BTreeMap<String, DType>,
@@ -63,13 +63,15 @@ pub fn finish(
     options: &Options,
 ) -> Result<(Report, Vec<Declined>), PassError> {
     let (mut report, mut declined) = (Report::default(), Vec::new());
-    if let Some(policy) = options.precision {
+    if let Some(types) = options.precision {
         let quantizer = |plan| {
-            Quantizer::new(&Sites::of(network, &policy.pinned), plan, options.target.release)
+            Quantizer::new(&Sites::of(network, &types.policy.pinned), plan, options.target.release)
         };
-        let rule;
-        (rule, report) = precision::narrow(network, policy, options.quantization.map(quantizer));
+        let rule = precision::narrow(network, types, options.quantization.map(quantizer));
+        let assumptions = types.assumptions(network);
+        report = Report::of(network, types, &assumptions);
         declined = Graph::rewrite(network, "precision", [rule])?;
+        network.assumptions = assumptions;
     }
     declined.extend(Graph::rewrite(network, "fuse", fuse::rules(network, options))?);
     legalize::ports::retype(network, options)?;

@@ -61,6 +61,10 @@ pub fn to_python(error: Error) -> PyErr {
         InvalidModel(_) | Fault(_) | Pass(_) | Partition(_) | Export(_) | NoEngine(_)
         | Triton(_) => ("ConversionError", ""),
         TooInaccurate { .. } => ("AccuracyError", "; max_error= allows more"),
+        PortsTooNarrow { .. } => ("AccuracyError", "; leave out half_io="),
+        BrokenAssumption(_) => {
+            ("InputError", "; compile it for such inputs with calibrate= or input_ranges=")
+        }
         Unverified(_) => ("VerificationError", ""),
         Rejected { can_fall_back: true, nodes, .. } if !nodes.is_empty() => {
             ("TensorRTError", "; with fallback=True, that node runs on ONNX Runtime")

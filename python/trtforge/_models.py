@@ -122,8 +122,17 @@ def log_precision(precision: Report) -> None:
     """What results rest on. An error that nothing has measured is a warning."""
     for item in precision["assumptions"]:
         logger.info("Assumed: %s: %s", item["assumption"], ", ".join(item["names"][:5]))
+    if measured := precision.get("measured"):
+        logger.info(
+            "Measured beside float32 on %s: the worst error is %.1e, with %d nodes widened",
+            *(measured["on"].replace("_", " "), measured["error"], len(measured["widened"])),
+        )
+    if reason := precision.get("not_measured"):
+        logger.warning("Not measured, as no generated inputs suit the model (%s); see calibrate=", reason)
     match precision.get("quantization"):
         case {"error": None}:
-            logger.warning("Quantized without samples, so the error is unknown; see calibrate=")
+            logger.warning(
+                "Quantized without samples, so the error on real inputs is unknown; see calibrate="
+            )
         case {"error": error, "max_error": allowed}:
             logger.info("Quantized with an error of %.4f, where %s is allowed", error, allowed)

@@ -40,6 +40,9 @@ class Options(Profile, total=False):
     fp32_nodes: Iterable[str]
     fp32_ops: Iterable[str]
     half_io: bool
+    input_ranges: Mapping[str, tuple[float, float]]
+    """By the name of an input, its least and its greatest value."""
+    fast_sums: bool
     narrow_float64: bool
     fallback: bool
     keep_out_nodes: Iterable[str]
@@ -166,6 +169,8 @@ def settings(options: Options, calibration: FilePath | None = None) -> str:
             "half": {
                 "float32": selector("fp32"),
                 "inputs_and_outputs": given.get("half_io", False),
+                "input_ranges": given.get("input_ranges", {}),
+                "fast_sums": given.get("fast_sums", False),
             },
             "quantization": {
                 "weights_only": given.get("weights_only", False),

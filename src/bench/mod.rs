@@ -110,12 +110,12 @@ impl Compiler {
                     .observer(Arc::new(Unmeasured(self.observer.clone())))
                     .compile(&self.open(path)?.into_model()?)?
                     .compiler
-                    .calibration
+                    .measurement
             }
             None => None,
         };
         let mut compiler = self.clone();
-        compiler.calibration = calibrated;
+        compiler.measurement = calibrated;
         let mut last = None;
         let round = || -> Result<_> {
             drop(last.take());

@@ -79,11 +79,11 @@ impl Compiled {
         let (settings, observer) = (&*self.compiler.settings, &*self.compiler.observer);
         let (options, library, start) =
             (segment.build_options(settings), Library::load()?, Instant::now());
-        let gpu = settings.target.current_gpu;
+        let (gpu, network) = (settings.target.current_gpu, &settings.with_sums(&segment.network));
         let not_cached = |cache: &Cache, error: io::Error| {
             observer.notice(&Notice::NotCached(cache.folder.to_owned(), error.to_string()));
         };
-        let key = || CacheKey::of_engine(&segment.network, &options, gpu, library);
+        let key = || CacheKey::of_engine(network, &options, gpu, library);
         let cache = Cache::of(&settings.cache).and_then(|cache| Some((cache, key()?)));
         let cached = cache.as_ref().and_then(|(cache, key)| {
             let log =
@@ -119,14 +119,8 @@ impl Compiled {
         };
         let beside = output
             .and_then(|output| Some(std::path::absolute(output.path).ok()?.parent()?.to_owned()));
-        let outcome = worker::build(
-            &segment.network,
-            &options,
-            gpu,
-            Some(&file),
-            beside.as_deref(),
-            observer,
-        )?;
+        let outcome =
+            worker::build(network, &options, gpu, Some(&file), beside.as_deref(), observer)?;
         // Otherwise the plan could hold other weights than the key stands for.
         check_unchanged(&self.model.files)?;
         let Built { times, timings, log, plan_bytes } = match outcome {
@@ -172,11 +166,17 @@ impl Compiled {
         let (options, observer) =
             (segment.build_options(&self.compiler.settings), Quiet(&*self.compiler.observer));
         let gpu = self.compiler.settings.target.current_gpu;
-        let builds =
-            |prefix: &Network| match worker::build(prefix, &options, gpu, None, None, &observer)? {
-                Ok(_) => Ok(true),
-                Err(failure) => rejection(failure).map(|_| false),
-            };
+        let builds = |prefix: &Network| match worker::build(
+            &self.compiler.settings.with_sums(prefix),
+            &options,
+            gpu,
+            None,
+            None,
+            &observer,
+        )? {
+            Ok(_) => Ok(true),
+            Err(failure) => rejection(failure).map(|_| false),
+        };
         Ok(blame::bisect(&segment.network, builds)?.iter().map(ToString::to_string).collect())
     }
 }

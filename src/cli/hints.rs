@@ -96,8 +96,9 @@ fn in_trtforge_options(error: &Error) -> Vec<String> {
             Setting::Values => format!("--values: {error}"),
             Setting::Fallback => format!("--fallback: {error}"),
             Setting::HalfInputsAndOutputs => format!("--half-io: {error}"),
+            Setting::InputRanges => format!("--input-range: {error}"),
             Setting::Precision => {
-                "--calibrate, --fp32-node, --fp32-op and --half-io need --precision fp16 or bf16, or a quantized one"
+                "--calibrate, --fp32-node, --fp32-op, --input-range, --fast-sums and --half-io need --precision fp16 or bf16, or a quantized one"
                     .into()
             }
             Setting::Calibration => format!("{error}; give a folder of inputs with --calibrate"),
@@ -111,6 +112,8 @@ fn in_trtforge_options(error: &Error) -> Vec<String> {
             format!("{error}; with --fallback, that node runs on ONNX Runtime")
         }
         Error::TooInaccurate { .. } => format!("{error}; allow more with --max-error, or try --weights-only or a wider --precision"),
+        Error::PortsTooNarrow { .. } => format!("{error}; leave out --half-io"),
+        Error::BrokenAssumption(_) => format!("{error}; build it for such inputs with --calibrate or --input-range"),
         Error::NothingToQuantize { .. } => format!("{error}; --precision fp16 or fp32 builds it"),
         Error::Unverified(_) => format!("{error}; give those with --inputs"),
         #[cfg(feature = "tensorrt")]

@@ -9,8 +9,8 @@ use super::hints;
 use super::terminal::{note, say};
 use crate::reports::units::bytes;
 use crate::reports::{
-    PartitionReport, PrecisionReport, QuantizationReport, RetypedPort, SavedFile, WaitReport,
-    some_of,
+    MeasuredError, MeasuredOn, PartitionReport, PrecisionReport, QuantizationReport, RetypedPort,
+    SavedFile, WaitReport, some_of,
 };
 
 /// The most causes, and operators for one cause, that are printed.
@@ -82,7 +82,7 @@ fn quantization_lines(report: &QuantizationReport) -> Vec<String> {
     let origin = if report.cached { ", from the cache" } else { "" };
     let mut lines = vec![match report.error {
         Some(error) => format!("Quantized with an error of {error:.4} on the samples set aside ({set_aside}), where {max_error} is allowed{origin}."),
-        None => "Quantized without samples, so the error is unknown. --calibrate measures and limits it, and rounds better.".into(),
+        None => "Quantized without samples, so the error on real inputs is unknown. --calibrate measures and limits it, and rounds better.".into(),
     }];
     lines.extend(
         (!report.flops.is_empty())
@@ -101,6 +101,26 @@ fn quantization_lines(report: &QuantizationReport) -> Vec<String> {
     lines
 }
 
+fn measured_lines(precision: &PrecisionReport) -> Vec<String> {
+    let Some(MeasuredError { on, sets, error, limit, widened, cached }) = &precision.measured
+    else {
+        let line = |reason| {
+            format!(
+                "Not measured, since the model runs on no generated inputs ({reason}). --calibrate measures it on real ones."
+            )
+        };
+        return precision.not_measured.iter().map(line).collect();
+    };
+    let on = if *on == MeasuredOn::Samples { "the samples" } else { "generated inputs" };
+    let origin = if *cached { ", from the cache" } else { "" };
+    let measured = format!(
+        "Measured beside float32 on {on} ({sets}): the worst error is {error:.1e}, where {limit} is allowed{origin}."
+    );
+    let widened =
+        (!widened.is_empty()).then(|| format!("Widened to float32 for that: {}", some_of(widened)));
+    [measured].into_iter().chain(widened).collect()
+}
+
 /// The share of the work that is in 16 bits or quantized, and what was assumed for it.
 pub fn precision_lines(precision: &PrecisionReport) -> Vec<String> {
     let hint =
@@ -113,7 +133,7 @@ pub fn precision_lines(precision: &PrecisionReport) -> Vec<String> {
     let assumptions = precision.assumptions.iter();
     let assumptions =
         assumptions.map(|item| format!("Assumed: {}: {}", item.assumption, some_of(&item.names)));
-    share.into_iter().chain(assumptions).collect()
+    share.into_iter().chain(measured_lines(precision)).chain(assumptions).collect()
 }
 
 /// Tells on stderr what a command's conversion assumed, and what it left to ONNX Runtime.

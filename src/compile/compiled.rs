@@ -6,14 +6,15 @@ use std::time::{Duration, Instant};
 use trtforge_formats::check_unchanged;
 use trtforge_graph::Model;
 use trtforge_lower::Lowering;
-use trtforge_passes::precision::{Policy, Report};
+use trtforge_passes::precision::{Policy, Report, TypePlan};
 use trtforge_passes::quantization::Plan;
 
 use super::Compiler;
-use crate::compile::quantize::Calibration;
+use crate::compile::measure::{Measurement, type_plans};
+use crate::difference::{Difference, Tolerance};
 use crate::partition::{Constraints, Partition};
 use crate::reports::{PartitionReport, PrecisionReport, QuantizationReport, RetypedPort};
-use crate::{DType, Fallback, Profiles, Result, Segment, Stage};
+use crate::{DType, Fallback, Profiles, Result, Segment, Stage, Tensor};
 
 /// A converted model: it can be run on the CPU, verified and built.
 #[derive(Clone)]
@@ -41,8 +42,8 @@ pub(crate) struct Retry {
     pub rejected: Vec<(String, String)>,
 }
 
-/// The policy for 16 bits, with the samples' ranges, and the quantization if there is one.
-type Calibrated = (Option<Arc<Policy>>, Option<Arc<Calibration>>);
+/// For a reduced precision, what was measured, the policy that follows, and each segment's types.
+type Measured = (Arc<Measurement>, Arc<Policy>, Vec<TypePlan>);
 
 /// One conversion of a model.
 #[derive(Clone, Copy)]
@@ -66,6 +67,7 @@ impl<'c> Conversion<'c> {
             release: settings.target.release,
             narrow_float64: settings.narrow_float64,
             is_plain: self.retry.is_plain,
+            widened_type: settings.precision.other_half_type(),
         }
     }
 
@@ -87,23 +89,33 @@ impl<'c> Conversion<'c> {
         }
     }
 
-    /// A copy of the recognised model, after the later stages.
+    /// A copy of the recognised model, after the later stages. With no `types`, the layers keep theirs.
     pub fn finish(
         &self,
         recognised: &Partition,
-        policy: Option<&Policy>,
+        types: &[TypePlan],
         plan: Option<&Plan>,
     ) -> Result<(Partition, Report)> {
         let mut partition = recognised.clone();
         let (settings, mut report) = (&self.compiler.settings, Report::default());
-        let options = trtforge_passes::Options {
-            target: settings.target.clone(),
-            precision: policy,
-            quantization: plan,
-            port_types: settings.port_types.clone(),
-            is_plain: self.retry.is_plain,
-        };
-        for segment in &mut partition.segments {
+        for (number, segment) in partition.segments.iter_mut().enumerate() {
+            let mut port_types = settings.port_types.clone();
+            // Inputs and outputs keep the model's 16-bit type, if the GPUs have it.
+            for (name, dtype, _) in segment.retyped_ports() {
+                if Some(dtype) == settings.precision.other_half_type()
+                    && settings.target.lacks(dtype).is_none()
+                    && !settings.half.inputs_and_outputs
+                {
+                    port_types.entry(name.into()).or_insert(dtype);
+                }
+            }
+            let options = trtforge_passes::Options {
+                target: settings.target.clone(),
+                precision: types.get(number),
+                quantization: plan,
+                port_types,
+                is_plain: self.retry.is_plain,
+            };
             let (of_segment, declined) = trtforge_passes::finish(&mut segment.network, &options)?;
             report.merge(of_segment);
             segment.declined.extend(declined);
@@ -111,53 +123,69 @@ impl<'c> Conversion<'c> {
         Ok((partition, report))
     }
 
-    fn calibrated(
+    fn measured(
         &self,
-        converted: (&Profiles, &Partition),
+        (profiles, recognised): (&Profiles, &Partition),
         fallback: Option<&Fallback>,
-    ) -> Result<Calibrated> {
-        if let Some(whole) = self.whole {
-            return Ok((whole.policy.clone(), whole.compiler.calibration.clone()));
-        }
-        let Some(mut policy) = self.policy(converted.0) else { return Ok((None, None)) };
-        let Some(scheme) = self.compiler.settings.scheme() else {
-            self.measure_ranges(converted, fallback, &mut policy)?;
-            return Ok((Some(policy.into()), None));
-        };
-        let calibration = match &self.compiler.calibration {
-            Some(earlier) => earlier.clone(),
-            None => self.calibrate(scheme, converted, fallback, &policy)?.into(),
-        };
-        policy.samples = calibration.ranges.on(converted.1);
-        Ok((Some(policy.into()), Some(calibration)))
+    ) -> Result<Option<Measured>> {
+        let Some(policy) = self.policy(profiles) else { return Ok(None) };
+        let earlier = self.compiler.measurement.clone();
+        let (measurement, policy) =
+            match (self.whole.and_then(|whole| whole.policy.as_deref()), earlier) {
+                (Some(of_whole), Some(earlier)) => (earlier, of_whole.clone()),
+                (_, Some(earlier))
+                    if earlier.scheme.is_some()
+                        && earlier.scheme == self.compiler.settings.scheme() =>
+                {
+                    (earlier.clone(), earlier.policy_for(&policy, recognised))
+                }
+                _ => {
+                    let (measurement, types) =
+                        self.measure((profiles, recognised), fallback, &policy)?;
+                    let policy = measurement.policy_for(&policy, recognised);
+                    return Ok(Some((measurement.into(), policy.into(), types)));
+                }
+            };
+        Ok(Some((measurement, policy.clone().into(), type_plans(recognised, policy))))
     }
 
     pub fn compile(&self, profiles: Profiles, fallback: Option<&Fallback>) -> Result<Compiled> {
         let start = Instant::now();
         let steps = || -> Result<_> {
             let recognised = self.recognise(&profiles, fallback)?;
-            let (policy, calibration) = self.calibrated((&profiles, &recognised), fallback)?;
-            let plan = calibration.as_ref().map(|calibration| &calibration.plan);
-            let (partition, report) = self.finish(&recognised, policy.as_deref(), plan)?;
+            let measured = self.measured((&profiles, &recognised), fallback)?;
+            let (measurement, types) = match &measured {
+                Some((measurement, _, types)) => (Some(&**measurement), &types[..]),
+                None => (None, &[][..]),
+            };
+            let plan =
+                measurement.and_then(|measurement| Some(&measurement.quantization.as_ref()?.plan));
+            let (partition, report) = self.finish(&recognised, types, plan)?;
             let (segments, settings) = (&partition.segments, &self.compiler.settings);
             segments.iter().try_for_each(|segment| settings.check_matmuls(&segment.network))?;
-            let precision = PrecisionReport {
-                quantization: calibration
-                    .as_ref()
-                    .map(|calibration| QuantizationReport::new(calibration, segments, settings)),
-                ..policy
-                    .as_ref()
-                    .map(|_| PrecisionReport::new(&report, segments))
-                    .unwrap_or_default()
-            };
-            Ok((recognised, partition, policy, calibration, precision))
+            let precision =
+                measurement.map_or_else(PrecisionReport::default, |measurement| PrecisionReport {
+                    quantization: (measurement.quantization.as_ref()).map(|quantization| {
+                        QuantizationReport::new((measurement, quantization), segments, settings)
+                    }),
+                    measured: measurement.report(settings.calibration.is_some()),
+                    not_measured: measurement.obstacle.clone(),
+                    ..PrecisionReport::new(&report, segments)
+                });
+            Ok((
+                recognised,
+                partition,
+                measured.map(|(measurement, policy, _)| (measurement, policy)),
+                precision,
+            ))
         };
         let converted = self.compiler.observer.measure(Stage::Convert, steps);
         // A file that changed meanwhile is also the likeliest cause of an error.
         check_unchanged(&self.model.files)?;
-        let (recognised, partition, policy, calibration, precision) = converted?;
+        let (recognised, partition, measured, precision) = converted?;
+        let (measurement, policy) = measured.unzip();
         Ok(Compiled {
-            compiler: Compiler { calibration, ..self.compiler.clone() },
+            compiler: Compiler { measurement, ..self.compiler.clone() },
             model: self.model.clone(),
             profiles,
             recognised: Arc::new(recognised),
@@ -250,6 +278,23 @@ impl Compiled {
         &self.precision
     }
 
+    /// How far each output is from the expected one, by the measure that the model's own check took.
+    #[doc(hidden)]
+    pub fn compare(
+        &self,
+        tolerance: Tolerance,
+        actual: &[Tensor],
+        expected: &[Tensor],
+    ) -> Vec<Difference> {
+        let scales =
+            self.compiler.measurement.as_ref().map(|measurement| measurement.scales.clone());
+        tolerance.compare_all(
+            actual,
+            expected,
+            (&self.recognised.ties(), &scales.unwrap_or_default()),
+        )
+    }
+
     /// Converts a model that was cut from this one, in the same way.
     pub(crate) fn compile_part(&self, part: &Model, profiles: Profiles) -> Result<Self> {
         let (compiler, model) = (&self.compiler, &Arc::new(part.clone()));
@@ -257,7 +302,7 @@ impl Compiled {
         conversion.compile(profiles, compiler.settings.fallback.as_ref())
     }
 
-    /// Converts the model again. A quantization stays. Ranges for 16 bits alone are measured again,
+    /// Converts the model again. A quantization stays. A model in 16 bits alone is measured again,
     /// since a node's layers may differ.
     #[cfg_attr(not(feature = "tensorrt"), expect(dead_code))]
     pub(crate) fn convert_again(&self, compiler: &Compiler, retry: &Retry) -> Result<Self> {

@@ -2,7 +2,8 @@
 
 mod check;
 mod compiled;
-pub(crate) mod half;
+mod half;
+pub(crate) mod measure;
 pub(crate) mod quantize;
 
 use std::path::{Path, PathBuf};
@@ -17,7 +18,7 @@ pub use check::CheckReport;
 pub use compiled::Compiled;
 pub(crate) use compiled::{Conversion, Retry};
 
-use crate::compile::quantize::Calibration;
+use crate::compile::measure::Measurement;
 use crate::error::bad_setting;
 use crate::files::{pin, read_assigned};
 use crate::settings::check_selector;
@@ -30,8 +31,8 @@ pub struct Compiler {
     pub(crate) settings: Arc<Settings>,
     pub(crate) observer: Arc<dyn Observer>,
     registry: Option<Arc<Registry>>,
-    /// Set in the compiler of a quantized model, whose later conversions share it.
-    pub(crate) calibration: Option<Arc<Calibration>>,
+    /// Set in the compiler of a model in a reduced precision. Later conversions share its quantization.
+    pub(crate) measurement: Option<Arc<Measurement>>,
     /// Whether a whole model, too, gets a report of each node.
     pub(crate) lists_nodes: bool,
 }
@@ -55,7 +56,7 @@ impl Compiler {
             settings: Arc::new(settings),
             observer: Arc::new(()),
             registry: None,
-            calibration: None,
+            measurement: None,
             lists_nodes: false,
         }
     }
@@ -183,6 +184,17 @@ impl Compiler {
         };
         if let Some(name) = port_types.keys().find(|name| !is_port(name)) {
             bad_setting!(PortTypes, "the model has no input or output `{name}`");
+        }
+        for (name, &[low, high]) in &half.input_ranges {
+            if !model.graph.inputs.iter().any(|&id| model[id].name == *name) {
+                bad_setting!(InputRanges, "the model has no input `{name}`");
+            }
+            if !(low <= high && high - low <= f64::MAX) {
+                bad_setting!(
+                    InputRanges,
+                    "the range of `{name}` must be two finite numbers, the lower first, and is {low} to {high}"
+                );
+            }
         }
         Ok(Arc::new(model))
     }

@@ -24,6 +24,7 @@ pub use executor::Executor;
 pub use expansion::in_onnx_operators;
 pub(crate) use wiring::Wiring;
 
+use crate::difference::Ties;
 use crate::error::bad_setting;
 use crate::onnx_runtime::without_types;
 pub use crate::reports::{Cause, Departure, NodeReport, Place};
@@ -33,6 +34,10 @@ use expansion::{declare_with_names, sketch_types};
 use place::Placement;
 use splitter::Splitter;
 use survey::Survey;
+
+/// The operators by which ONNX Runtime orders or picks rows.
+const RANKING_OPERATORS: [&str; 6] =
+    ["ArgMax", "ArgMin", "Compress", "NonMaxSuppression", "NonZero", "TopK"];
 
 /// The operator that stands for a segment.
 pub(crate) const SEGMENT_OPERATOR: &str = "com.microsoft::EPContext";
@@ -260,6 +265,17 @@ impl Partition {
             inference_failure,
             unbounded_dims: survey.unbounded_dims(),
         })
+    }
+
+    /// For each of the model's outputs. Between segments it is not followed, so the most of any counts.
+    pub(crate) fn ties(&self) -> Vec<Ties> {
+        let of_segments = self.segments.iter().flat_map(|segment| Ties::of(&segment.network));
+        if self.is_whole {
+            return of_segments.collect();
+        }
+        let ranks = |node: &trtforge_graph::Node| RANKING_OPERATORS.contains(&&*node.kind.key());
+        let outside = self.outer.graph.nodes.iter().any(ranks).then_some(Ties::Reorder);
+        vec![of_segments.chain(outside).max().unwrap_or_default(); self.outer.graph.outputs.len()]
     }
 
     pub(crate) fn has_nodes_outside(&self) -> bool {

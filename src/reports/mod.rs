@@ -22,7 +22,9 @@ pub use export::ExportReport;
 pub use operators::{ConverterReport, OperatorReport};
 pub use partition::{OutsideGroup, PartitionReport, SegmentReport};
 pub use placement::{Cause, Departure, NodeReport, Place, StaticCost};
-pub use precision::{Assumption, Float32Group, MatmulFlops, PrecisionReport};
+pub use precision::{
+    Assumption, Float32Group, MatmulFlops, MeasuredError, MeasuredOn, PrecisionReport,
+};
 pub use quantization::{QuantizationReport, WideGroup};
 
 pub use crate::text::some_of;

@@ -15,9 +15,42 @@ pub struct PrecisionReport {
     /// Whether a good part of those FLOPs stays in float32 for want of a bound, which samples can give.
     #[serde(skip)]
     pub may_gain_from_calibration: bool,
+    /// The error beside the float32 model. `None` if nothing is reduced, or nothing could be measured.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub measured: Option<MeasuredError>,
+    /// Why the model ran on no generated inputs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub not_measured: Option<String>,
     /// `None` unless the precision is a quantized one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub quantization: Option<super::QuantizationReport>,
+}
+
+/// What the check of the final network against the float32 one found.
+#[derive(Clone, Debug, Serialize)]
+pub struct MeasuredError {
+    /// Where the inputs came from.
+    pub on: MeasuredOn,
+    /// How many sets of inputs there were.
+    pub sets: usize,
+    /// Of the worst output, on the worst set.
+    pub error: f64,
+    /// What verification allows.
+    pub limit: f64,
+    /// The nodes that were put in float32 to get there.
+    pub widened: Vec<String>,
+    /// Whether an earlier check was used.
+    pub cached: bool,
+}
+
+/// The inputs of a check.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum MeasuredOn {
+    /// The user's.
+    Samples,
+    /// Small random ones.
+    GeneratedInputs,
 }
 
 /// Nodes that stay in float32 for one reason.

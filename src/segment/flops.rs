@@ -90,6 +90,17 @@ pub(crate) fn static_costs<'n>(
     (total, nodes)
 }
 
+/// A dynamic dimension that is summed over counts as this long.
+const USUAL_LENGTH: u64 = 64;
+
+/// About how many FLOPs each element of a layer's result takes.
+pub(crate) fn flops_per_element(network: &Network, layer: &Layer) -> f64 {
+    let length = |dim: &Dim| dim.fixed().map_or(USUAL_LENGTH, |length| length.max(1) as u64);
+    let elements: f64 =
+        network[layer.outputs[0]].shape.iter().map(|dim| length(dim) as f64).product();
+    cost_of(network, layer, &length).flops as f64 / elements
+}
+
 /// The nodes whose FLOPs depend on an unknown symbol, with repeats.
 pub(crate) fn unknown_costs<'n>(
     network: &'n Network,

@@ -93,6 +93,9 @@ impl Segment {
         }
         survey(&builder, conversion, symbols);
         let mut network = builder.finish();
+        if let Some(dtype) = lowering.widened_type {
+            trtforge_passes::precision::widen_other_type(&mut network, dtype);
+        }
         let declined = trtforge_passes::recognise(&mut network, lowering.is_plain)?;
         Ok(Self { network, profiles, outputs, declined })
     }
@@ -137,9 +140,16 @@ impl Segment {
         observer: &dyn Observer,
     ) -> Result<Vec<Tensor>> {
         let _span = tracing::debug_span!("evaluate").entered();
-        match evaluator.run(&self.engine_inputs(inputs)?, &|| observer.is_cancelled()) {
-            Err(Failure { error: EvalError::Stopped, .. }) => Err(Error::Cancelled),
-            outputs => Ok(self.model_outputs(&outputs?)),
-        }
+        let Network { assumptions, inputs: ports, .. } = &self.network;
+        let (names, inputs) = (ports.iter().map(|port| &*port.name), self.profiles.fit(inputs)?);
+        let are_finite = assumptions.check_inputs(names.zip(&inputs))?;
+        let outputs =
+            match evaluator.run(&self.engine_inputs(&inputs)?, &|| observer.is_cancelled()) {
+                Err(Failure { error: EvalError::Stopped, .. }) => return Err(Error::Cancelled),
+                outputs => self.model_outputs(&outputs?),
+            };
+        let names = self.outputs.iter().map(|output| &*output.name);
+        assumptions.check_outputs(names.zip(&outputs).filter(|_| are_finite))?;
+        Ok(outputs)
     }
 }

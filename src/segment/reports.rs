@@ -68,9 +68,9 @@ impl PrecisionReport {
             float32: float32.collect(),
             assumptions: assumptions.collect(),
             matmul_flops,
-            quantization: None,
             may_gain_from_calibration: report.float32.contains_key(&Reason::OutOfRange)
                 && matmul_flops.is_some_and(|flops| flops.percent_in_16_bits() < 90),
+            ..Self::default()
         }
     }
 }

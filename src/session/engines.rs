@@ -154,6 +154,10 @@ impl Engines {
         let _span = tracing::debug_span!("run engine").entered();
         let engine = &self.each[number];
         let ports = engine.input_order.iter().zip(engine.cell.borrow_owner().inputs());
+        let named = ports.clone().map(|(&position, port)| (&*port.name, &inputs[position]));
+        // Timing takes any values.
+        let is_checked = self.step_times.is_none()
+            && engine.cell.borrow_owner().assumptions().check_inputs(named)?;
         let inputs: Vec<_> =
             ports.map(|(&position, port)| inputs[position].cast(port.dtype)).collect();
         let sleeps = self.step_times.as_ref().map(|(settings, _)| settings.sleeps);
@@ -166,6 +170,9 @@ impl Engines {
             Ok((times, runner.outputs()?))
         })?;
         self.step_times.iter_mut().for_each(|(_, all)| all.extend(times));
+        let engine = self.each[number].cell.borrow_owner();
+        let named = names(engine.outputs()).into_iter().zip(&outputs);
+        engine.assumptions().check_outputs(named.filter(|_| is_checked))?;
         Ok(self.each[number]
             .output_order
             .iter()
@@ -183,6 +190,11 @@ impl Engines {
     ) -> Result<()> {
         let engine = &self.each[0];
         let ports = engine.input_order.iter().zip(engine.cell.borrow_owner().inputs());
+        let on_host = ports.clone().filter_map(|(&position, port)| match &inputs[position] {
+            Operand::Host(tensor) => Some((&*port.name, tensor)),
+            Operand::Device { .. } => None,
+        });
+        engine.cell.borrow_owner().assumptions().check_inputs(on_host)?;
         let ordered = ports.map(|(&position, port)| match &inputs[position] {
             Operand::Host(tensor) => Operand::Host(tensor.cast(port.dtype)),
             on_device => on_device.clone(),
@@ -201,7 +213,7 @@ impl Engines {
         self.each[0].cell.borrow_owner().gpu()
     }
 
-    fn engines(&self) -> impl Iterator<Item = &Engine> {
+    pub fn engines(&self) -> impl Iterator<Item = &Engine> {
         self.each.iter().map(|engine| engine.cell.borrow_owner())
     }
 

@@ -218,7 +218,21 @@ impl Session {
         self.profiles.check_shapes(
             &profile.inputs.iter().map(|input| input.range().opt.0).collect::<Vec<_>>(),
         )?;
-        self.profiles.fit(&profile.samples())
+        let assumptions: Vec<_> = match &self.segments {
+            Segments::Evaluated(partition, _) => {
+                partition.segments.iter().map(|segment| &segment.network.assumptions).collect()
+            }
+            #[cfg(gpu)]
+            Segments::Loaded(engines) => {
+                engines.engines().map(|engine| engine.assumptions()).collect()
+            }
+        };
+        let fitted = |(name, tensor)| {
+            assumptions.iter().fold(tensor, |tensor, all| all.fitted(name, tensor))
+        };
+        self.profiles.fit(
+            &profile.names().into_iter().zip(profile.samples()).map(fitted).collect::<Vec<_>>(),
+        )
     }
 
     /// Takes one tensor for each input, and returns one for each output, both in the model's order.

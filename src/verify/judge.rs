@@ -7,10 +7,7 @@ use trtforge_tensor::{DType, Tensor};
 use crate::difference::{Difference, Tolerance};
 use crate::onnx_runtime::without_types;
 use crate::shapes::Unbounded;
-use crate::{Profiles, Result};
-
-/// A budget holds for samples on average, and one input may be worse.
-const BUDGET_MARGIN: f64 = 2.0;
+use crate::{Compiled, Profiles, Result};
 
 /// A model, inputs for it, and the right outputs.
 #[derive(Clone)]
@@ -48,16 +45,17 @@ pub struct Judge<'r> {
     pub limit: Option<f64>,
     /// The budget of the engine's own quantization.
     pub max_error: Option<f64>,
+    /// The whole model, of which a case may be a part.
+    pub compiled: &'r Compiled,
     pub registry: &'r Registry,
     pub run: Run<'r>,
 }
 
 impl Judge<'_> {
     pub fn tolerance(&self, model: &Model) -> Tolerance {
-        let mut tolerance = Tolerance::of(model, self.engine_type);
-        let of_budget = self.max_error.map(|budget| tolerance.limit.max(budget * BUDGET_MARGIN));
-        tolerance.limit = self.limit.or(of_budget).unwrap_or(tolerance.limit);
-        tolerance.is_centred = self.max_error.is_some();
+        let of_types = Tolerance::of(model, self.engine_type);
+        let mut tolerance = self.max_error.map_or(of_types, |budget| of_types.with_budget(budget));
+        tolerance.limit = self.limit.unwrap_or(tolerance.limit);
         tolerance
     }
 
@@ -65,9 +63,11 @@ impl Judge<'_> {
     /// from rounding.
     pub fn compare(&mut self, case: &Case, actual: &[Tensor]) -> Result<Vec<Difference>> {
         let tolerance = self.tolerance(&case.model);
-        let pairs = actual.iter().zip(&case.expected);
-        let mut differences: Vec<_> =
-            pairs.map(|(actual, expected)| tolerance.compare(actual, expected)).collect();
+        let mut differences =
+            match case.model.names(&case.model.graph.outputs) == self.compiled.output_names() {
+                true => self.compiled.compare(tolerance, actual, &case.expected),
+                false => tolerance.compare_all(actual, &case.expected, (&[], &Vec::new())),
+            };
         // A limit that the user gave is meant as it stands.
         if self.limit.is_none() {
             self.excuse_cancellation(case, actual, &mut differences)?;

@@ -1,15 +1,11 @@
 //! Compares a compiled model's results with a reference's, and finds the node at which they part.
 
-mod dimensions;
 mod divergence;
 mod evidence;
-#[doc(hidden)]
-pub(crate) mod generate;
 mod judge;
 mod noise;
 mod repro;
 mod rounding;
-mod values;
 mod verdict;
 
 use std::path::Path;
@@ -23,6 +19,7 @@ pub use crate::difference::{Blank, Comparison, Difference, Excuse};
 pub use repro::Repro;
 pub use verdict::{Divergence, Finding, Mismatch, Reference, Verdict};
 
+use crate::generate::{Generated, Generator};
 use crate::onnx_runtime::{OrtModel, Purpose};
 use crate::partition::in_onnx_operators;
 use crate::reports::some_of;
@@ -30,7 +27,6 @@ use crate::samples::Sample;
 use crate::{
     Compiled, Device, Error, Notice, Precision, Profiles, Result, Session, SessionSettings,
 };
-use generate::{Generated, Generator};
 use judge::{Case, Judge};
 
 /// Why ONNX Runtime cannot be a model's reference.
@@ -143,6 +139,7 @@ impl Compiled {
             engine_type,
             limit: settings.tolerance,
             max_error: self.precision().quantization.as_ref().map(|report| report.max_error),
+            compiled: self,
             run,
             registry: self.compiler.registry()?,
         };
@@ -160,11 +157,7 @@ impl Compiled {
             },
             comparisons: Vec::new(),
         };
-        let set_aside = self
-            .compiler
-            .calibration
-            .as_ref()
-            .map_or(&[][..], |calibration| &calibration.set_aside);
+        let set_aside = self.compiler.measurement.as_ref().map_or(&[][..], |all| &all.set_aside);
         let agrees = match (data, &mut reference) {
             (TestData::Generated { .. }, Some(reference)) if !set_aside.is_empty() => {
                 comparer.on_samples(reference, set_aside)?
@@ -239,7 +232,7 @@ impl Compiled {
             search().unwrap_or_else(|error| (Finding::SearchFailed(one_line(error)), None));
         // A repro has no samples to be quantized by.
         let part = part.filter(|_| {
-            self.compiler.calibration.is_none() || self.compiler.settings.calibration.is_none()
+            self.precision().quantization.is_none() || self.compiler.settings.calibration.is_none()
         });
         Mismatch { finding, repro: part.map(|part| Repro::new(part, &self.compiler.settings)) }
     }
@@ -297,7 +290,12 @@ impl Comparer<'_, '_> {
     fn on_generated_inputs(&mut self, reference: &mut OrtModel, seed: u64) -> Result<bool> {
         for profile in self.compiled.profiles.each() {
             let mut has_run = false;
-            for generated in Generator::new(&self.compiled.model, profile, reference, seed) {
+            let (run, segments) =
+                (&mut |inputs: &[Tensor]| reference.run(inputs), self.compiled.segments());
+            let assumptions = segments.iter().map(|segment| &segment.network.assumptions);
+            for generated in
+                Generator::new(&self.compiled.model, profile, run, seed).within(assumptions)
+            {
                 match generated {
                     Generated::Accepted { inputs, outputs } => {
                         has_run = true;

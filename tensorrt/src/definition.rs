@@ -54,7 +54,7 @@ impl EngineBuilder {
             layer: layer.kind.name(),
             reason,
         };
-        if let Some(name) = crate::dimension_names::encode(network) {
+        if let Some(name) = crate::engine_name::encode(network) {
             // SAFETY: the builder is live, and TensorRT copies the name.
             unsafe {
                 call!(

@@ -10,8 +10,8 @@ mod builder;
 mod callbacks;
 mod codes;
 mod definition;
-mod dimension_names;
 mod encode;
+mod engine_name;
 #[cfg(feature = "cuda")]
 mod execute;
 mod listing;

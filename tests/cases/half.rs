@@ -1,66 +1,64 @@
-//! The float16 form of a case.
+//! The 16-bit forms of a case.
 
-use std::collections::HashSet;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 use trtforge::internals::Tolerance;
-use trtforge::{DType, Precision, Segment, Settings};
-use trtforge_layers::UnaryOperation::{Ceil, Floor, Round, Sign};
-use trtforge_layers::{LayerKind, Network};
+use trtforge::{CacheSettings, Compiled, DType, Error, Precision, Segment, Settings};
 use trtforge_passes::precision::{Policy, largest_finite};
 
 use crate::case::Case;
 
-/// The cases whose float16 results may differ, each with its excuse. None may join them unseen.
-const EXCUSED: &str = include_str!("half_excused.txt");
+/// The cases whose inputs are beyond what is assumed, so that their run is an error. None may join them unseen.
+const REFUSED: &str = include_str!("half_refused.txt");
 
 /// Float32 rounding can take a value a little past its exact bound.
 const ROUNDING: f64 = 1.001;
 
 /// Compiles the case as `--precision fp16` does, checks that its bounds hold, and compares its outputs.
 pub fn checked(case: &Case) -> Result<Segment> {
-    let settings = Settings { precision: Precision::Fp16, ..Settings::default() };
-    let whole = case.compile_with(settings, case.profile()?)?;
-    let policy = whole.policy().context("float16 has a policy")?;
-    check_bounds(case, &whole.recognised()[0], policy).context("in the bounds for float16")?;
-    let compiled = whole.segments()[0].clone();
-    let (tolerance, mut mismatch) = (Tolerance::of(&case.model, DType::Float16), None);
-    for (number, data) in case.data_sets.iter().enumerate() {
-        let outputs = crate::run_twice(&compiled, &data.inputs).context("in float16")?;
-        for ((actual, expected), output) in outputs.iter().zip(&data.outputs).zip(&compiled.outputs)
-        {
-            let difference = tolerance.compare(actual, expected);
-            if difference.is_tolerated() {
-                continue;
-            }
-            let problem =
-                format!("in float16, data set {number}, output `{}`: {difference}", output.name);
-            let excuse = match () {
-                _ if !data.inputs.iter().all(is_as_assumed) => "breaks the stated assumption",
-                _ if jumps_on_rounded_values(&compiled.network) => "steps on a rounded value",
-                _ => bail!(problem),
-            };
-            mismatch.get_or_insert((excuse, problem));
-        }
-    }
+    let (whole, is_refused) = compared(case, Precision::Fp16, DType::Float16)?;
     let folder = case.model.files[0].path.parent().context("a case is a folder")?;
     let name: PathBuf = folder.iter().skip(folder.iter().count() - 2).collect();
-    let listed =
-        EXCUSED.lines().find_map(|line| line.strip_prefix(&format!("{} ", name.display())));
-    match mismatch {
-        None => {
-            ensure!(listed.is_none(), "it agrees in float16 now; remove it from half_excused.txt")
+    let is_listed = REFUSED.lines().any(|line| name.to_str() == Some(line));
+    ensure!(
+        is_listed == is_refused,
+        "half_refused.txt must list `{}` only if its run is refused",
+        name.display()
+    );
+    Ok(whole.segments()[0].clone())
+}
+
+/// The case's inputs are none of those that the model was checked on.
+pub fn in_both_16_bit_types(_: &str, case: Case) -> Result<()> {
+    compared(&case, Precision::Bf16, DType::BFloat16)?;
+    checked(&case).map(drop)
+}
+
+/// Also tells whether a run was refused for breaking an assumption.
+fn compared(case: &Case, precision: Precision, dtype: DType) -> Result<(Compiled, bool)> {
+    let settings = Settings { precision, cache: CacheSettings::off(), ..Settings::default() };
+    let whole = case.compile_with(settings, case.profile()?)?;
+    let policy = whole.policy().context("16 bits have a policy")?;
+    check_bounds(case, &whole.recognised()[0], policy).context("in the bounds for 16 bits")?;
+    let (compiled, mut is_refused) = (&whole.segments()[0], false);
+    for (number, data) in case.data_sets.iter().enumerate() {
+        if let Err(Error::BrokenAssumption(_)) = compiled.run_on_cpu(&data.inputs) {
+            is_refused = true;
+            continue;
         }
-        Some((excuse, problem)) => {
+        let outputs =
+            crate::run_twice(compiled, &data.inputs).with_context(|| format!("in {dtype}"))?;
+        let differences = whole.compare(Tolerance::of(&case.model, dtype), &outputs, &data.outputs);
+        for (difference, output) in differences.iter().zip(&compiled.outputs) {
             ensure!(
-                listed == Some(excuse),
-                "`{} {excuse}` is not in half_excused.txt: {problem}",
-                name.display()
-            )
+                difference.is_tolerated(),
+                "in {dtype}, data set {number}, output `{}`: {difference}",
+                output.name
+            );
         }
     }
-    Ok(compiled)
+    Ok((whole, is_refused))
 }
 
 /// With no samples, the policy states that float inputs stay within ±256.
@@ -88,27 +86,4 @@ fn check_bounds(case: &Case, compiled: &Segment, policy: &Policy) -> Result<()> 
         }
     }
     Ok(())
-}
-
-/// Whether a step function reads a value that was rounded to 16 bits. Any result may then differ.
-fn jumps_on_rounded_values(network: &Network) -> bool {
-    let mut rounded = HashSet::new();
-    network.layers.iter().any(|layer| {
-        let reads_rounded = layer.inputs.iter().flatten().any(|id| rounded.contains(id));
-        let rounds = layer.kind == LayerKind::Cast(DType::Float16);
-        rounded.extend(
-            layer
-                .outputs
-                .iter()
-                .copied()
-                .filter(|_| (reads_rounded || rounds) && layer.kind != LayerKind::Shape),
-        );
-        reads_rounded
-            && match layer.kind {
-                LayerKind::Cast(to) => !to.is_float(),
-                LayerKind::ElementWise(operation) => operation.is_comparison(),
-                LayerKind::TopK { .. } | LayerKind::Unary(Ceil | Floor | Round | Sign) => true,
-                _ => false,
-            }
-    })
 }

@@ -63,6 +63,7 @@ fn all_trials(root: &Path) -> Vec<Trial> {
         for_each_case(root, "random", "", random_case),
         for_each_case(root, "graphs", "", graph),
         for_each_case(root, "data_graphs", "", data_graph),
+        for_each_case(root, "numeric_graphs", "", half::in_both_16_bit_types),
         for_each_case(root, "exact", "", random_case),
         for_each_case(root, "workarounds", "", builds_in_both_precisions),
         for_each_case(root, "questions", "", builds_in_both_precisions),
@@ -121,7 +122,8 @@ fn builder() -> Result<trtforge::tensorrt::EngineBuilder> {
 
 #[cfg(feature = "tensorrt")]
 fn build(compiled: &Segment, only_define: bool) -> Result<()> {
-    let definition = builder()?.define(&compiled.network)?;
+    let network = Settings::default().with_sums(&compiled.network);
+    let definition = builder()?.define(&network)?;
     if !only_define {
         definition.build(
             &compiled.build_options(&Default::default()),

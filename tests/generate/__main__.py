@@ -40,7 +40,13 @@ def main():
         "data_graphs": (
             seeded,
             lambda to: graphs.write_all(
-                to, options.seed * options.graphs, options.graphs // 2, data_decides=True
+                to, options.seed * options.graphs, options.graphs // 2, "data"
+            ),
+        ),
+        "numeric_graphs": (
+            seeded,
+            lambda to: graphs.write_all(
+                to, options.seed * options.graphs, options.graphs, "numeric"
             ),
         ),
     } | {

@@ -8,7 +8,7 @@ use regex::Regex;
 
 /// Each module may import only those before it.
 const ORDER: &str = "allocator text ranges precision difference startup reports error shapes settings \
-    observer progress files cache samples trace onnx_runtime requirements doctor \
+    observer progress files cache samples generate trace onnx_runtime requirements doctor \
     segment partition compile \
     artifact build session inspect export verify bench triton \
     cli lib main";

@@ -226,7 +226,7 @@ fn generated_ids_fit_their_table_and_masks_pad() {
         ["ids", "attention_mask"].map(|name| value(name, DType::Int64, "8 50")).into();
     let (model, profile) = (onnx.try_read().unwrap(), onnx.compile(&[]).profiles.span);
     let mut reference = OrtModel::of(&model, Purpose::Reference).unwrap();
-    let generated = Generator::new(&model, &profile, &mut reference, 0).next();
+    let generated = Generator::new(&model, &profile, &mut |inputs| reference.run(inputs), 0).next();
     let Some(Generated::Accepted { inputs, .. }) = generated else {
         panic!("the inputs are rejected")
     };

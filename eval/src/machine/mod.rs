@@ -90,8 +90,8 @@ impl<'a> Machine<'a> {
         Ok(())
     }
 
-    pub fn store(&mut self, id: TensorId, tensor: Tensor) {
-        (self.observe)(id, &tensor);
+    pub fn store(&mut self, id: TensorId, mut tensor: Tensor) {
+        (self.observe)(id, &mut tensor);
         self.values[id.index()] = Some(tensor);
     }
 

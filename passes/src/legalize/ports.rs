@@ -7,8 +7,11 @@ use trtforge_tensor::DType::{BFloat16, Float16, Float32, Int32, Int64, UInt8};
 use crate::{Options, PassError};
 
 pub(crate) fn retype(network: &mut Network, options: &Options) -> Result<(), PassError> {
-    let narrowed =
-        options.precision.filter(|policy| policy.narrows_ports).map(|policy| policy.dtype);
+    let narrowed = options
+        .precision
+        .map(|types| &types.policy)
+        .filter(|policy| policy.narrows_ports)
+        .map(|policy| policy.dtype);
     let (mut inputs, mut outputs) = (network.inputs.clone(), network.outputs.clone());
     let ports = inputs
         .iter_mut()

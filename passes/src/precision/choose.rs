@@ -17,10 +17,13 @@ use crate::precision::{Policy, Scaling, needs};
 const SMALLEST_TABLE: usize = 4096;
 /// Adding something this many times larger leaves a 16-bit number almost no digits.
 const ABSORBING_RATIO: f64 = 256.0;
+/// Both 16-bit types hold every integer up to this.
+const EXACT_INTEGERS: f64 = 256.0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Reason {
     Pinned,
+    Measured,
     OutOfRange,
     Offset,
     Residual,
@@ -28,6 +31,7 @@ pub enum Reason {
     Unbounded,
     SmallValues,
     Positions,
+    Steep,
     Rounded,
     Quantized,
 }
@@ -36,6 +40,7 @@ impl fmt::Display for Reason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Pinned => "it is pinned to float32",
+            Self::Measured => "the outputs were measured to be off with it in 16 bits",
             Self::OutOfRange => "its values or constants may be beyond the 16-bit range",
             Self::Offset => "it adds a mask or an offset that would round 16-bit values away",
             Self::Residual => "it is a residual sum, along which rounding errors would add up",
@@ -45,6 +50,7 @@ impl fmt::Display for Reason {
                 "a logarithm or a division needs its small values, which 16 bits would lose"
             }
             Self::Positions => "it computes on integers, dimensions or positions",
+            Self::Steep => "a sine or another steep function needs its digits",
             Self::Rounded => "its result becomes an integer, a coordinate or a selection",
             Self::Quantized => "it is quantized",
         })
@@ -60,13 +66,17 @@ pub(crate) enum Choice {
 }
 
 impl Choice {
+    pub fn is_narrow(self) -> bool {
+        matches!(self, Self::Narrow(..))
+    }
+
     pub fn scaling(self) -> Scaling {
         use Reason::*;
         let exponents =
             if let Self::Narrow(exponents, _) = self { exponents } else { Exponents::default() };
         Scaling {
             exponents: [0, 1].map(|index| exponents.of_input(index)),
-            needs_digits: matches!(self, Self::Keep(Positions | Rounded | SmallValues)),
+            needs_digits: matches!(self, Self::Keep(Positions | Rounded | SmallValues | Steep)),
         }
     }
 }
@@ -123,12 +133,12 @@ pub(crate) fn choose(network: &Network, policy: &Policy, sizes: &Sizes) -> Vec<C
     for port in &network.inputs {
         let input = &mut facts[port.tensor.index()];
         input.operand.size = sizes[port.tensor];
-        input.operand.measured = policy.samples.inputs.get(&port.name).copied().map(f64::from);
+        input.operand.measured = policy.samples.of_input(&port.name);
         if policy.narrows_ports {
             (input.class, input.operand.own_exponent) = (Class::Narrow, Some(0));
         }
     }
-    let (needs, is_score) = (needs::float32_needs(network), needs::scores(network));
+    let (needs, is_score) = (needs::float32_needs(network, sizes), needs::scores(network));
     let mut is_tested_for_nan = vec![false; facts.len()];
     let tests = network.layers.iter().filter(|layer| layer.kind == LayerKind::Unary(IsNan));
     tests.flat_map(|layer| layer.inputs[0]).for_each(|id| is_tested_for_nan[id.index()] = true);
@@ -226,11 +236,9 @@ impl Chooser<'_> {
                     dtype.is_float() || (dtype.bits() == 8 && dtype != DType::Bool)
                 }));
         let is_dequantized = read.iter().any(|input| input.is_dequantized);
-        let needed =
-            layer.outputs.iter().find_map(|id| self.needs[id.index()]).filter(|_| !is_lookup);
-        let on_positions = !is_data
-            && (is_product || class == Class::Delicate)
-            && !read.iter().all(|input| input.is_fixed);
+        let needed = layer.outputs.iter().find_map(|id| self.needs[id.index()]);
+        let on_positions =
+            !is_data && class == Class::Delicate && !read.iter().all(|input| input.is_fixed);
         let reason = (self.intrinsic_reason(layer))
             .or((is_product && is_dequantized).then_some(Reason::Quantized))
             .or(needed)
@@ -240,6 +248,14 @@ impl Chooser<'_> {
             (Cast(_) | Shape | TopK { .. }, _) => Choice::Leave,
             (_, Some(reason)) => Choice::Keep(reason),
             _ if !(is_product || is_lookup || class == Class::Narrow) => Choice::Leave,
+            // Casting a computed matrix takes as long as multiplying it by one vector.
+            (MatrixMultiply(..), _)
+                if self.network[layer.outputs[0]].shape.last() == Some(&1.into())
+                    && read[0].class == Class::Delicate
+                    && !read[1].is_fixed =>
+            {
+                Choice::Leave
+            }
             _ if self.absorbs(layer, &read) => Choice::Keep(Reason::Offset),
             _ => {
                 let (network, policy, sizes) = (self.network, self.policy, self.sizes);
@@ -274,7 +290,8 @@ impl Chooser<'_> {
                     Class::Delicate
                 }
                 (_, Cast(_))
-                    if source_type.is_some_and(|dtype| dtype.is_integer() && dtype.bits() > 8) =>
+                    if source_type.is_some_and(|dtype| dtype.is_integer())
+                        && size.bound > EXACT_INTEGERS =>
                 {
                     Class::Delicate
                 }
@@ -301,7 +318,7 @@ impl Chooser<'_> {
                     None
                 },
                 is_constant: matches!(kind, Constant(_)),
-                measured: self.policy.measured(&layer.source).filter(|_| !is_fixed),
+                measured: self.policy.samples.of_layer(layer).filter(|_| !is_fixed),
             };
             self.facts[id.index()] = Facts { class, operand, is_fixed, is_data, is_dequantized };
         }

@@ -6,7 +6,7 @@ use trtforge_layers::{Network, TensorId};
 
 use super::choose::Choice;
 use super::masks::fit_mask;
-use super::{Policy, Report, bounds, choose};
+use super::{Policy, TypePlan};
 use crate::quantization::Quantizer;
 use crate::rewrite::prelude::*;
 
@@ -45,12 +45,10 @@ impl Narrowing<'_> {
 /// quantized only as it gets its type.
 pub(crate) fn narrow<'r>(
     network: &Network,
-    policy: &'r Policy,
+    plan: &'r TypePlan,
     mut quantizer: Option<Quantizer<'r>>,
-) -> (Rule<'r>, Report) {
-    let sizes = bounds::sizes(network, &|name| policy.input_bound(name));
-    let choices = choose::choose(network, policy, &sizes);
-    let report = Report::of(network, policy, &sizes, &choices);
+) -> Rule<'r> {
+    let TypePlan { policy, sizes, choices } = plan;
     let mask_size = |layer: &Layer| layer.inputs.get(3).copied().flatten().map(|mask| sizes[mask]);
     let mask_sizes: Vec<_> = network.layers.iter().map(mask_size).collect();
     let mut narrowing = Narrowing { policy, sources: FxHashMap::default() };
@@ -108,5 +106,5 @@ pub(crate) fn narrow<'r>(
             Ok(result)
         }
     };
-    (rule("compute in 16 bits", Pattern::Any, replace), report)
+    rule("compute in 16 bits", Pattern::Any, replace)
 }

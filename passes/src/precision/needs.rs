@@ -1,103 +1,289 @@
-//! Finds the tensors whose readers need more than 16 bits of precision.
+//! Finds the tensors whose readers need more than 16 bits of precision. Each need reaches back from its
+//! reader, through tables, reductions and loop states too, as far as rounding would still show.
 
 use std::collections::HashSet;
 
-use trtforge_layers::ElementWiseOperation::{Div, FloorDiv, Greater, Less, Pow, Prod, Sum};
-use trtforge_layers::UnaryOperation::{Ceil, Exp, Floor, Log, Recip, Round, Sqrt};
-use trtforge_layers::{Layer, LayerKind, Network, TensorId};
+use trtforge_layers::ActivationType::ThresholdedRelu;
+use trtforge_layers::ElementWiseOperation::{Div, FloorDiv, Pow, Prod, Sub, Sum};
+use trtforge_layers::UnaryOperation::{
+    Acos, Acosh, Asin, Atanh, Ceil, Cos, Exp, Floor, Log, Recip, Round, Sign, Sin, Sqrt, Tan,
+};
+use trtforge_layers::{Layer, LayerKind, Network, Origins, TensorId};
 use trtforge_tensor::DType;
 
 use crate::precision::Reason;
-use crate::precision::bounds::is_bounded;
+use crate::precision::bounds::{Sizes, is_bounded};
 
-/// For each tensor, why its readers need it in float32. A need propagates back as far as the
-/// matmul, convolution or attention that the tensor comes from.
-pub(crate) fn float32_needs(network: &Network) -> Vec<Option<Reason>> {
-    use LayerKind::*;
-    let (mut needs, producers) = (vec![None; network.tensors.len()], network.producers());
-    let is_root_or_inverse = |exponent: Option<TensorId>| {
-        let kind =
-            exponent.and_then(|id| producers[id.index()]).map(|index| &network.layers[index].kind);
-        !matches!(kind, Some(Constant(powers)) if powers.to_f32().iter().all(|&power| power >= 1.0))
-    };
-    let decides_count = counted_masks(network);
-    for layer in network.layers.iter().rev() {
-        let (inputs, need) =
-            (&layer.inputs[..], layer.outputs.iter().filter_map(|id| needs[id.index()]).max());
-        // Small outputs of these layers do not come from small inputs, so that need stops here.
-        let ends_small_values =
-            is_bounded(&layer.kind) || matches!(layer.kind, Reduce { .. } | Unary(Exp));
-        let (inputs, need) = match (&layer.kind, need) {
-            (Cast(to), _) if to.is_integer() => (inputs, Reason::Rounded),
-            (Unary(Ceil | Floor | Round) | ElementWise(FloorDiv), _) => (inputs, Reason::Rounded),
-            (TopK { .. }, _) => (&inputs[..1], Reason::Rounded),
-            (ElementWise(Greater | Less), _) if decides_count[layer.outputs[0].index()] => {
-                (inputs, Reason::Rounded)
-            }
-            (GridSample { .. }, _) => (&inputs[1..], Reason::Rounded),
-            (kind, _) if kind.is_product() => continue,
-            (_, Some(Reason::SmallValues)) if ends_small_values => continue,
-            (_, Some(need)) => (inputs, need),
-            (Unary(Log | Recip | Sqrt), _) => (inputs, Reason::SmallValues),
-            (ElementWise(Pow), _) if is_root_or_inverse(inputs[1]) => {
-                (&inputs[..1], Reason::SmallValues)
-            }
-            (ElementWise(Div), _) => (&inputs[1..], Reason::SmallValues),
-            _ => continue,
-        };
-        for id in inputs.iter().flatten().filter(|&&id| network[id].dtype == DType::Float32) {
-            needs[id.index()] = needs[id.index()].max(Some(need));
-        }
-    }
-    for id in residual_sums(network) {
-        needs[id.index()].get_or_insert(Reason::Residual);
+/// Float16 rounds a larger angle by more than 0.004.
+const LARGEST_ANGLE: f64 = 16.0;
+/// From here to 1, the inverse of a sine or of a tanh multiplies an error by more than 2.
+const STEEP_FROM: f64 = 0.9;
+/// A tensor that stays above this has no small values to lose.
+const NOT_SMALL: f64 = 1.0 / 1024.0;
+/// The least that masks are filled with.
+const MASK_FILL: f64 = 1e4;
+
+struct Finder<'f> {
+    network: &'f Network,
+    sizes: &'f Sizes,
+    origins: Origins<'f>,
+    /// For each tensor, whether it follows from a ranking of scores.
+    is_ranked: Vec<bool>,
+}
+
+/// For each tensor, why its readers need it in float32.
+pub(crate) fn float32_needs(network: &Network, sizes: &Sizes) -> Vec<Option<Reason>> {
+    let is_score = network.downstream(|layer, follows| follows || layer.kind.is_product());
+    let is_ranked = network.downstream(|layer, follows| {
+        let ranks = matches!(layer.kind, LayerKind::TopK { .. })
+            && layer.operands().any(|id| is_score[id.index()]);
+        (follows || ranks) && layer.kind != LayerKind::Shape
+    });
+    let finder = Finder { network, sizes, origins: Origins::of(network), is_ranked };
+    let is_counted = counted_masks(network);
+    let mut needs = vec![None; network.tensors.len()];
+    residual_sums(network).into_iter().for_each(|id| needs[id.index()] = Some(Reason::Residual));
+    for (reason, is_needed) in [
+        (Reason::SmallValues, finder.small_values()),
+        (Reason::Steep, finder.digits(|layer| finder.is_steep(layer))),
+        (Reason::Rounded, finder.steps(&is_counted)),
+        (Reason::Rounded, finder.ranked(&is_counted)),
+        (Reason::Rounded, finder.integers()),
+    ] {
+        let marked = needs.iter_mut().zip(is_needed).filter(|(_, is_needed)| *is_needed);
+        marked.for_each(|(need, _)| *need = Some(reason));
     }
     needs
 }
 
-/// For each tensor, whether it is a boolean or an integer that a running count is taken of, as the
-/// mask of a selection is.
-fn counted_masks(network: &Network) -> Vec<bool> {
-    let mut is_counted = vec![false; network.tensors.len()];
-    for layer in network.layers.iter().rev() {
-        if matches!(layer.kind, LayerKind::Cumulative { .. })
-            || layer.outputs.iter().any(|id| is_counted[id.index()])
-        {
-            let whole = layer.inputs.iter().flatten().filter(|&&id| !network[id].dtype.is_float());
-            whole.for_each(|id| is_counted[id.index()] = true);
+impl<'f> Finder<'f> {
+    fn floats(&self, inputs: &[Option<TensorId>]) -> Vec<TensorId> {
+        let is_float = |id: &TensorId| self.network[*id].dtype == DType::Float32;
+        inputs.iter().flatten().copied().filter(is_float).collect()
+    }
+
+    /// Marks the float inputs that `needed` picks of each layer, and goes on through the layers that `passes`.
+    fn reach(
+        &self,
+        needed: impl Fn(&'f Layer) -> &'f [Option<TensorId>],
+        passes: impl Fn(&Layer) -> bool,
+    ) -> Vec<bool> {
+        let seeds = self.network.layers.iter().flat_map(|layer| self.floats(needed(layer)));
+        self.network
+            .upstream(seeds, |layer| self.floats(if passes(layer) { &layer.inputs } else { &[] }))
+    }
+
+    /// Whether the layer takes the rows that a ranking has chosen. Any rounding can change which those are.
+    fn picks(&self, layer: &Layer) -> bool {
+        matches!(layer.kind, LayerKind::Gather { .. })
+            && layer.inputs[1].is_some_and(|id| self.is_ranked[id.index()])
+    }
+
+    fn numbers(&self, id: Option<TensorId>) -> Option<Vec<f32>> {
+        Some(self.origins.constant(id?)?.to_f32().into())
+    }
+
+    /// A logarithm, a root or a divisor. Small sums come from small terms only if no term is negative.
+    fn small_values(&self) -> Vec<bool> {
+        use LayerKind::*;
+        let needed = |layer: &'f Layer| {
+            let operand = match layer.kind {
+                Unary(Log | Recip | Sqrt) => &layer.inputs[..1],
+                ElementWise(Div) => &layer.inputs[1..],
+                ElementWise(Pow)
+                    if self
+                        .numbers(layer.inputs[1])
+                        .is_none_or(|powers| powers.iter().any(|&power| power < 1.0)) =>
+                {
+                    &layer.inputs[..1]
+                }
+                _ => return &[][..],
+            };
+            if operand[0].is_some_and(|id| self.sizes[id].low >= NOT_SMALL) { &[] } else { operand }
+        };
+        // A norm is small only where the whole tensor is, which the bounds look after.
+        let sums_squares = |layer: &Layer| {
+            layer.inputs[0].and_then(|id| self.origins.producer(id)).is_some_and(is_square)
+        };
+        self.reach(needed, |layer| match &layer.kind {
+            kind if is_bounded(kind) => false,
+            Unary(Exp) | Attention { .. } => false,
+            kind if kind.is_product() || matches!(kind, Reduce { .. }) => {
+                self.sizes[layer.outputs[0]].low >= 0.0 && !sums_squares(layer)
+            }
+            _ => true,
+        })
+    }
+
+    /// Reaches back through matmuls. Before a normalization, an attention or a convolution lies most of a
+    /// deep model, so the check of the outputs decides on that.
+    fn digits(&self, is_reader: impl Fn(&Layer) -> bool) -> Vec<bool> {
+        use LayerKind::*;
+        self.reach(
+            |layer| if is_reader(layer) { &layer.inputs } else { &[] },
+            |layer| {
+                matches!(layer.kind, MatrixMultiply(..))
+                    || !(layer.kind.is_product()
+                        || self.sizes[layer.outputs[0]].is_normalized
+                        || self.picks(layer))
+            },
+        )
+    }
+
+    fn is_steep(&self, layer: &Layer) -> bool {
+        let (LayerKind::Unary(function), &[Some(x)]) = (&layer.kind, &layer.inputs[..]) else {
+            return false;
+        };
+        // Converters write a logarithm near 1 with Atanh, far from where that is steep.
+        let is_within_node =
+            self.origins.producer(x).is_some_and(|before| before.source == layer.source);
+        let x = self.sizes[x];
+        // Close to an input, the bound is as good as an estimate.
+        let may_be_large = x.is_unbounded
+            || x.depth.is_some_and(|depth| depth < 2)
+            || x.usual_peak * 4.0 > LARGEST_ANGLE;
+        match function {
+            Atanh if is_within_node => false,
+            Sin | Cos => x.bound > LARGEST_ANGLE && may_be_large,
+            Acos | Asin | Atanh | Tan => x.bound > STEEP_FROM,
+            Acosh => x.low * STEEP_FROM < 1.0,
+            _ => false,
         }
     }
-    is_counted
+
+    /// A function that jumps, which turns a last-bit difference into a whole step.
+    fn steps(&self, is_counted: &[bool]) -> Vec<bool> {
+        use LayerKind::*;
+        // An activation that is written as a choice between `x` and a function of it has no jump. Neither has
+        // a function that a converter computes by different formulas in different ranges.
+        let is_activation = |select: &Layer, test: &Layer| {
+            let other = [1, 2].into_iter().find(|&at| {
+                test.inputs.contains(&select.inputs[at])
+                    && self.numbers(select.inputs[at]).is_none()
+            });
+            other.is_some_and(|at| match self.numbers(select.inputs[3 - at]) {
+                Some(level) => {
+                    test.inputs.iter().any(|&id| self.numbers(id).as_ref() == Some(&level))
+                }
+                None => true,
+            })
+        };
+        let selects = self.network.layers.iter().filter(|layer| layer.kind == Select);
+        let is_smooth: HashSet<_> = selects
+            .filter_map(|select| {
+                select.inputs[0].filter(|&id| {
+                    self.origins.producer(id).is_some_and(|test| {
+                        test.source == select.source || is_activation(select, test)
+                    })
+                })
+            })
+            .collect();
+        // A key that barely enters an attention's mask has little weight either way.
+        let masks = self.network.layers.iter().filter_map(|layer| match layer.kind {
+            Select if layer.operands().skip(1).any(|id| self.sizes[id].usual >= MASK_FILL) => {
+                layer.inputs[0]
+            }
+            Attention { .. } => layer.inputs.get(3).copied()?,
+            _ => None,
+        });
+        let is_mask = self.network.upstream(masks, |layer| {
+            layer.operands().filter(|&id| self.network[id].dtype == DType::Bool).collect()
+        });
+        self.digits(|layer| match layer.kind {
+            Cast(to) => !to.is_float(),
+            Unary(Ceil | Floor | Round | Sign) | Activation { function: ThresholdedRelu, .. } => {
+                true
+            }
+            ElementWise(operation) if operation.is_comparison() => {
+                let result = layer.outputs[0];
+                let tests_infinity = layer.operands().any(|id| {
+                    self.origins.constant(id).is_some() && self.sizes[id].bound >= f32::MAX.into()
+                });
+                !(is_counted[result.index()]
+                    || is_mask[result.index()]
+                    || is_smooth.contains(&result)
+                    || tests_infinity)
+            }
+            _ => false,
+        })
+    }
+
+    /// Scores that are ranked or select rows, and coordinates. Those that nearly tie change places with any
+    /// rounding, so only their last matmul or convolution is kept.
+    fn ranked(&self, is_counted: &[bool]) -> Vec<bool> {
+        use LayerKind::*;
+        let needed = |layer: &'f Layer| match layer.kind {
+            TopK { .. } => &layer.inputs[..1],
+            ElementWise(operation)
+                if operation.is_comparison() && is_counted[layer.outputs[0].index()] =>
+            {
+                &layer.inputs[..]
+            }
+            GridSample { .. } => &layer.inputs[1..],
+            _ => &[],
+        };
+        self.reach(needed, |layer| !layer.kind.is_product())
+    }
+
+    /// An integer is right only if all that it is computed from is exact. That leaves out 8-bit codes and
+    /// pixels, the corners that are interpolated between, and what a ranking has picked.
+    fn integers(&self) -> Vec<bool> {
+        use LayerKind::*;
+        let is_corner = |layer: &Layer| {
+            let corner = layer.inputs[1].filter(|_| layer.kind == ElementWise(Sub))?;
+            let floor = self.origins.producer(corner)?;
+            (floor.kind == Unary(Floor) && floor.inputs[0] == layer.inputs[0]).then_some(corner)
+        };
+        let pairs = self.network.layers.iter().filter(|layer| layer.inputs.len() == 2);
+        let corners: HashSet<_> = pairs.filter_map(is_corner).collect();
+        let passes = |layer: &Layer| !corners.contains(&layer.outputs[0]) && !self.picks(layer);
+        let needed = |layer: &'f Layer| match layer.kind {
+            Cast(to) if to.is_integer() && to.bits() > 8 && passes(layer) => &layer.inputs[..],
+            Unary(Ceil | Floor) | ElementWise(FloorDiv) if passes(layer) => &layer.inputs[..],
+            _ => &[],
+        };
+        self.reach(needed, passes)
+    }
+}
+
+fn is_square(layer: &Layer) -> bool {
+    layer.kind == LayerKind::ElementWise(Prod) && layer.inputs[0] == layer.inputs[1]
+}
+
+/// For each tensor, whether it is a boolean or an integer that a running count is taken of, as the
+/// mask of a selection is.
+pub(crate) fn counted_masks(network: &Network) -> Vec<bool> {
+    let whole = |layer: &Layer| {
+        layer.operands().filter(|&id| !network[id].dtype.is_float()).collect::<Vec<_>>()
+    };
+    let counts =
+        network.layers.iter().filter(|layer| matches!(layer.kind, LayerKind::Cumulative { .. }));
+    network.upstream(counts.flat_map(whole), whole)
 }
 
 /// The sums that both a normalization and the next sum read. Rounding errors add up along such a
 /// chain.
 fn residual_sums(network: &Network) -> Vec<TensorId> {
     let is_sum = |layer: &&Layer| layer.kind == LayerKind::ElementWise(Sum);
-    let normalizes = |layer: &&Layer| match layer.kind {
-        LayerKind::Normalization { .. } => true,
-        LayerKind::ElementWise(Prod) => layer.inputs[0] == layer.inputs[1],
-        _ => false,
-    };
+    let normalizes =
+        |layer: &&Layer| matches!(layer.kind, LayerKind::Normalization { .. }) || is_square(layer);
     let normalized: HashSet<_> =
         network.layers.iter().filter(normalizes).flat_map(|layer| layer.inputs[0]).collect();
     let sums = || network.layers.iter().filter(is_sum);
-    let summed: HashSet<_> = sums().flat_map(|layer| layer.inputs.iter().flatten()).collect();
+    let summed: HashSet<_> = sums().flat_map(Layer::operands).collect();
     sums()
         .map(|layer| layer.outputs[0])
         .filter(|id| normalized.contains(id) && summed.contains(id))
         .collect()
 }
 
-/// Marks the tensors between a softmax and the matmuls, convolutions or attentions before it.
+/// Marks the tensors between a softmax, whole or in pieces, and the matmuls, convolutions or attentions
+/// before it.
 pub(crate) fn scores(network: &Network) -> Vec<bool> {
-    let mut is_score = vec![false; network.tensors.len()];
-    for layer in network.layers.iter().rev().filter(|layer| !layer.kind.is_product()) {
-        let passes_on =
-            !is_bounded(&layer.kind) && layer.outputs.iter().any(|id| is_score[id.index()]);
-        if passes_on || matches!(layer.kind, LayerKind::SoftMax { .. }) {
-            layer.inputs.iter().flatten().for_each(|id| is_score[id.index()] = true);
-        }
-    }
-    is_score
+    let is_softmax =
+        |layer: &&Layer| matches!(layer.kind, LayerKind::SoftMax { .. } | LayerKind::Unary(Exp));
+    let seeds = network.layers.iter().filter(is_softmax).flat_map(Layer::operands);
+    network.upstream(seeds, |layer| {
+        layer.operands().filter(|_| !layer.kind.is_product() && !is_bounded(&layer.kind)).collect()
+    })
 }

@@ -1,69 +1,50 @@
 //! What stayed in float32, and what the 16-bit layers rest on.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
-use trtforge_layers::Network;
-use trtforge_tensor::DType;
+use trtforge_layers::{Assumptions, Network, ValueRange};
 
-use crate::precision::bounds::Sizes;
 use crate::precision::choose::Choice;
 use crate::precision::scaling::Evidence;
-use crate::precision::{ESTIMATE_MARGIN, Policy, Reason, SAMPLE_MARGIN};
+use crate::precision::{ESTIMATE_MARGIN, GENERATED_MARGIN, Reason, SAMPLE_MARGIN, TypePlan};
 
 #[derive(Debug, Default)]
 pub struct Report {
     /// The nodes that stay in float32 for a reason of their own.
     pub float32: BTreeMap<Reason, Vec<Arc<str>>>,
-    /// The float inputs by the size that they are taken to stay within. Empty if nothing rests on that.
-    pub input_bounds: BTreeMap<u64, BTreeSet<String>>,
+    /// The inputs that are declared or assumed to stay within a range.
+    pub inputs: BTreeMap<String, ValueRange>,
     /// The nodes whose size is estimated and not bounded.
     pub estimated: Vec<Arc<str>>,
-    /// The nodes that only the calibration samples let into 16 bits.
+    /// The nodes that only samples let into 16 bits, and whether those were generated.
     pub calibrated: Vec<Arc<str>>,
+    are_samples_generated: bool,
     /// The 16-bit outputs that no bound keeps in range.
     pub unbounded_outputs: Vec<String>,
 }
 
 impl Report {
-    pub(crate) fn of(
-        network: &Network,
-        policy: &Policy,
-        sizes: &Sizes,
-        choices: &[Choice],
-    ) -> Self {
-        let (mut report, mut seen, mut weakest) =
-            (Self::default(), HashSet::new(), Evidence::Proof);
-        for (layer, &choice) in network.layers.iter().zip(choices) {
+    pub(crate) fn of(network: &Network, plan: &TypePlan, assumptions: &Assumptions) -> Self {
+        let (inputs, unbounded_outputs) =
+            (assumptions.inputs.clone(), plan.unbounded_outputs(network));
+        let (mut report, mut seen) = (
+            Self {
+                inputs,
+                unbounded_outputs,
+                are_samples_generated: plan.policy.samples.are_generated,
+                ..Self::default()
+            },
+            HashSet::new(),
+        );
+        for (layer, &choice) in network.layers.iter().zip(&plan.choices) {
             let (nodes, group) = match choice {
                 Choice::Keep(reason) => (report.float32.entry(reason).or_default(), Ok(reason)),
-                Choice::Narrow(_, evidence) => {
-                    weakest = weakest.max(evidence);
-                    match evidence {
-                        Evidence::Estimate => (&mut report.estimated, Err(false)),
-                        Evidence::Samples => (&mut report.calibrated, Err(true)),
-                        Evidence::Proof | Evidence::InputSize => continue,
-                    }
-                }
-                Choice::Leave => continue,
+                Choice::Narrow(_, Evidence::Estimate) => (&mut report.estimated, Err(false)),
+                Choice::Narrow(_, Evidence::Samples) => (&mut report.calibrated, Err(true)),
+                Choice::Narrow(..) | Choice::Leave => continue,
             };
             nodes.extend(seen.insert((group, &layer.source)).then(|| layer.source.clone()));
-        }
-        let is_float = |port: &&trtforge_layers::Port| network[port.tensor].dtype == DType::Float32;
-        for port in network.inputs.iter().filter(is_float).filter(|_| weakest > Evidence::Proof) {
-            if let Some(bound) = policy.input_bound(&port.name) {
-                report
-                    .input_bounds
-                    .entry(bound.ceil() as u64)
-                    .or_default()
-                    .insert(port.name.clone());
-            }
-        }
-        if policy.narrows_ports && policy.dtype == DType::Float16 {
-            let outputs = network.outputs.iter().filter(is_float);
-            let unbounded =
-                outputs.filter(|port| sizes[port.tensor].bound > policy.largest().into());
-            report.unbounded_outputs = unbounded.map(|port| port.name.clone()).collect();
         }
         report
     }
@@ -74,23 +55,34 @@ impl Report {
             .float32
             .into_iter()
             .for_each(|(reason, nodes)| self.float32.entry(reason).or_default().extend(nodes));
-        other
-            .input_bounds
-            .into_iter()
-            .for_each(|(bound, names)| self.input_bounds.entry(bound).or_default().extend(names));
+        self.inputs.extend(other.inputs);
         self.estimated.extend(other.estimated);
         self.calibrated.extend(other.calibrated);
+        self.are_samples_generated |= other.are_samples_generated;
         self.unbounded_outputs.extend(other.unbounded_outputs);
     }
 
     /// Each thing that must hold for the results to be right, with the names that it is about.
     pub fn assumptions(&self) -> Vec<(String, Vec<&str>)> {
-        let of_inputs = self.input_bounds.iter().map(|(bound, names)| {
-            (
-                format!("these inputs stay within ±{bound}, and are not all far below 1"),
-                names.iter().map(String::as_str).collect(),
-            )
-        });
+        let mut of_inputs = BTreeMap::<_, Vec<_>>::new();
+        for (name, ValueRange { low, high, least_peak }) in &self.inputs {
+            let range =
+                if *low == -high { format!("±{high}") } else { format!("{low} and {high}") };
+            let size = if *least_peak > 0.0 {
+                format!(", and are not all below {least_peak:.0e}")
+            } else {
+                String::new()
+            };
+            of_inputs
+                .entry(format!("these inputs stay within {range}{size}"))
+                .or_default()
+                .push(name.as_str());
+        }
+        let (margin, samples) = if self.are_samples_generated {
+            (GENERATED_MARGIN, "generated inputs")
+        } else {
+            (SAMPLE_MARGIN, "the samples")
+        };
         let others = [
             (
                 format!(
@@ -99,9 +91,7 @@ impl Report {
                 self.estimated.iter().map(|name| &**name).collect(),
             ),
             (
-                format!(
-                    "these nodes stay within {SAMPLE_MARGIN} times their largest value on the samples"
-                ),
+                format!("these nodes stay within {margin} times their largest value on {samples}"),
                 self.calibrated.iter().map(|name| &**name).collect(),
             ),
             (
@@ -109,6 +99,6 @@ impl Report {
                 self.unbounded_outputs.iter().map(String::as_str).collect::<Vec<_>>(),
             ),
         ];
-        of_inputs.chain(others).filter(|(_, names)| !names.is_empty()).collect()
+        of_inputs.into_iter().chain(others).filter(|(_, names)| !names.is_empty()).collect()
     }
 }

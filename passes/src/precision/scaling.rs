@@ -7,7 +7,7 @@ use trtforge_layers::{Layer, LayerKind, Network, TensorId};
 use trtforge_tensor::DType;
 
 use crate::precision::bounds::{Size, Sizes};
-use crate::precision::{ESTIMATE_MARGIN, Policy, SAMPLE_MARGIN};
+use crate::precision::{ESTIMATE_MARGIN, GENERATED_MARGIN, Policy, SAMPLE_MARGIN, Samples};
 
 /// Float16's largest number, less room for the rounding errors that bounds leave out.
 const LARGEST: f64 = 60_000.0;
@@ -71,7 +71,9 @@ pub(crate) enum Evidence {
     #[default]
     Proof,
     InputSize,
+    /// For a tensor several matmuls or convolutions past an input.
     Estimate,
+    /// The user's, or generated ones.
     Samples,
 }
 
@@ -103,7 +105,7 @@ impl Scaler<'_> {
     }
 
     fn stays_below(&self, x: &Operand, exponent: i32, limit: f64) -> bool {
-        let (accepts, Size { bound, usual_peak, depth, .. }) = (self.accepts, x.size);
+        let (accepts, Size { bound, usual_peak, depth, is_unbounded, .. }) = (self.accepts, x.size);
         let is_proven = bound * 2f64.powi(exponent) <= limit
             && (depth.is_none() || accepts >= Evidence::InputSize);
         let samples_fit = x.measured.map(|largest| largest * SAMPLE_MARGIN <= limit);
@@ -112,9 +114,19 @@ impl Scaler<'_> {
         // then lose the small values.
         let is_estimated = accepts >= Evidence::Estimate
             && depth.is_some_and(|depth| depth > 1)
+            && !is_unbounded
             && usual_peak * ESTIMATE_MARGIN <= limit
             && samples_fit != Some(false);
-        let is_measured = accepts == Evidence::Samples && samples_fit == Some(true);
+        let is_measured = accepts == Evidence::Samples
+            && match self.policy.samples.are_generated {
+                // Only the assumed size of the inputs covers what lies just past them.
+                true => {
+                    !is_unbounded
+                        && depth.is_none_or(|depth| depth > 1)
+                        && x.measured.is_some_and(|largest| largest * GENERATED_MARGIN <= limit)
+                }
+                false => samples_fit == Some(true),
+            };
         x.own_exponent == Some(exponent)
             || is_proven
             || (exponent == 0 && (is_estimated || is_measured))
@@ -122,9 +134,12 @@ impl Scaler<'_> {
 
     fn fits(&self, x: &Operand, exponent: i32) -> bool {
         let smallest = if x.is_constant { SMALLEST_NORMAL } else { SMALLEST_USUAL };
+        let sampled =
+            x.measured.filter(|&largest| largest > 0.0 && !self.policy.samples.are_generated);
+        let usual = x.size.usual.min(x.size.bound).min(sampled.unwrap_or(f64::INFINITY));
         let keeps_digits = x.size.bound == 0.0
             || x.own_exponent == Some(exponent)
-            || x.size.usual.min(x.size.bound) * 2f64.powi(exponent) >= smallest
+            || usual * 2f64.powi(exponent) >= smallest
             || (self.accepts == Evidence::Samples
                 && exponent == 0
                 && x.measured.is_some_and(|largest| largest >= 64.0 * smallest));
@@ -148,7 +163,7 @@ impl Scaler<'_> {
 
     fn result(&self) -> Option<Operand> {
         let id = self.layer.outputs[0];
-        let result = Operand::computed(self.sizes[id], self.policy.measured(&self.layer.source));
+        let result = Operand::computed(self.sizes[id], self.policy.samples.of_layer(self.layer));
         (self.network[id].dtype == DType::Float32).then_some(result)
     }
 
@@ -223,14 +238,13 @@ impl Scaler<'_> {
     fn attention(&self) -> Option<Exponents> {
         let (query, key, value) = (self.input(0)?, self.input(1)?, self.input(2)?);
         let mut scores = self.sizes.scores[&self.layer.outputs[0]];
-        // Samples do not measure the scores, but they do show that the model's values are of usual
-        // size.
-        let is_calibrated = self.accepts == Evidence::Samples && query.measured.is_some();
-        scores.depth = scores.depth.or(is_calibrated.then_some(0)).map(|depth| depth + 2);
+        scores.depth = scores.depth.map(|depth| depth + 2);
+        let measured =
+            self.policy.samples.scores.get(&Samples::key(self.layer)).copied().map(f64::from);
         let of_query =
             self.choices(&query).into_iter().find(|exponent| self.fits(&key, -exponent))?;
         let of_value = *self.choices(&value).first()?;
-        self.stays_below(&Operand::computed(scores, None), 0, LARGEST / 2.0)
+        self.stays_below(&Operand::computed(scores, measured), 0, LARGEST / 2.0)
             .then_some(Exponents { operands: [of_query, -of_query, of_value], result: of_value })
     }
 }

@@ -9,13 +9,15 @@ const BLOCK: usize = 64;
 /// Added to the Hessian's diagonal, as a share of each element and of their median.
 const DAMPING: f32 = 0.01;
 /// Correlations from few rows are partly chance. This share times channels over rows is added too.
-const SHRINKAGE: f32 = 0.2;
+const SHRINKAGE: f32 = 0.5;
 
 pub(super) struct Feedback {
     /// The rows of the weights, from the quietest input to the loudest.
     order: Vec<usize>,
     /// In that order and above the diagonal: how much of each later row's error a row takes on.
     shares: Array2<f32>,
+    /// For each row, what its squared error costs once the others have made up for it.
+    pub costs: Vec<f32>,
 }
 
 impl Feedback {
@@ -35,10 +37,12 @@ impl Feedback {
             std::cmp::Ordering::Greater => 0.0,
         });
         cholesky(&mut shares)?;
+        let mut costs = vec![0.0; size];
         for (at, mut row) in shares.outer_iter_mut().enumerate() {
+            costs[order[at]] = row[at].powi(2);
             row *= row[at].recip();
         }
-        Some(Self { order, shares })
+        Some(Self { order, shares, costs })
     }
 
     /// `round` gets a row's number and the values to aim for, and replaces them by those that result.

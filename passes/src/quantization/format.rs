@@ -6,8 +6,9 @@ use serde::{Deserialize, Serialize};
 use trtforge_layers::NVFP4_BLOCK;
 use trtforge_tensor::{DType, WHOLE_NUMBERS};
 
-/// TensorRT 10.3 takes int4 in blocks of 64 and 128 only.
+/// TensorRT 10.3 takes int4 in blocks of 64 and 128 only. TensorRT-RTX takes smaller ones, which lose less.
 const INT4_BLOCK: usize = 64;
+const SMALL_INT4_BLOCK: usize = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Format {
@@ -26,6 +27,8 @@ pub enum Format {
 pub struct Scheme {
     pub format: Format,
     pub has_activations: bool,
+    /// For int4.
+    pub has_small_blocks: bool,
 }
 
 impl Format {
@@ -44,13 +47,9 @@ impl Format {
             .find(|format| format.dtype() == dtype)
     }
 
-    /// How many of an output channel's weights share a scale. `None` for all.
-    pub(super) fn block(self) -> Option<usize> {
-        match self {
-            Self::Int8 | Self::Fp8 => None,
-            Self::Int4 => Some(INT4_BLOCK),
-            Self::Nvfp4 => Some(NVFP4_BLOCK),
-        }
+    /// Integers reach one step further below 0 than above it.
+    pub(super) fn lowest(self) -> f32 {
+        -self.largest() - f32::from(matches!(self, Self::Int8 | Self::Int4))
     }
 
     pub(super) fn largest(self) -> f32 {
@@ -65,11 +64,11 @@ impl Format {
     /// Gives the nearest number of the format, as a Quantize layer does. This form vectorizes: adding
     /// 1.5 · 2²³ steps to a float32 rounds it to whole steps.
     pub(super) fn rounder(self) -> impl Fn(f32) -> f32 + Copy {
-        let highest = self.largest();
-        let (lowest, step_in_binades, least_step) = match self {
-            Self::Int8 | Self::Int4 => (-highest - 1.0, 0.0, 1.0),
-            Self::Fp8 => (-highest, 1.0 / 8.0, 1.0 / 512.0),
-            Self::Nvfp4 => (-highest, 0.5, 0.5),
+        let (lowest, highest) = (self.lowest(), self.largest());
+        let (step_in_binades, least_step) = match self {
+            Self::Int8 | Self::Int4 => (0.0, 1.0),
+            Self::Fp8 => (1.0 / 8.0, 1.0 / 512.0),
+            Self::Nvfp4 => (0.5, 0.5),
         };
         let at_least = |x: f32, least: f32| if x > least { x } else { least };
         move |x| {
@@ -82,7 +81,17 @@ impl Format {
 }
 
 impl Scheme {
-    pub(crate) const INT8_WEIGHTS: Self = Self { format: Format::Int8, has_activations: false };
+    pub(crate) const INT8_WEIGHTS: Self =
+        Self { format: Format::Int8, has_activations: false, has_small_blocks: false };
+
+    /// How many of an output channel's weights share a scale. `None` for all.
+    pub(super) fn block(self) -> Option<usize> {
+        match self.format {
+            Format::Int8 | Format::Fp8 => None,
+            Format::Int4 => Some(if self.has_small_blocks { SMALL_INT4_BLOCK } else { INT4_BLOCK }),
+            Format::Nvfp4 => Some(NVFP4_BLOCK),
+        }
+    }
 
     /// The scheme for a layer that this one harms too much. After the last comes float16.
     pub(super) fn wider(self) -> Option<Self> {

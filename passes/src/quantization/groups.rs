@@ -1,5 +1,6 @@
 //! The sites that are quantized together, and their weights in each scheme that they may get.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use ndarray::{Array2, s};
@@ -111,13 +112,14 @@ impl Group {
     /// With no sample in them yet.
     pub fn statistics(&self) -> Statistics {
         let has_integers =
-            self.schemes[0] == Scheme { format: Format::Int8, has_activations: true };
+            self.schemes[0].format == Format::Int8 && self.schemes[0].has_activations;
         Statistics::new(self.sites[0].1.channels(), has_integers, self.has_hessian())
     }
 
-    /// The first candidate, without samples.
-    pub fn narrowest(&self) -> Vec<Candidate> {
-        Self { sites: self.sites.clone(), schemes: self.schemes[..1].into() }.candidates(None)
+    /// The first few candidates, without samples.
+    pub fn narrowest(&self, count: usize) -> Vec<Candidate> {
+        let schemes = self.schemes.iter().copied().take(count).collect();
+        Self { sites: self.sites.clone(), schemes }.candidates(None)
     }
 
     /// One for each scheme, or none if there are samples and they never reach the group.
@@ -161,6 +163,35 @@ struct Rounder<'r> {
 }
 
 impl Rounder<'_> {
+    /// For each node that read these weights on the samples, its largest input over that of the whole group.
+    fn shares(
+        &self,
+        weights: &Site,
+        inputs: &Statistics,
+        factor: &dyn Fn(usize) -> f32,
+    ) -> BTreeMap<String, f32> {
+        let largest = |peaks: &Vec<f32>| {
+            peaks
+                .iter()
+                .enumerate()
+                .map(|(channel, peak)| peak * factor(channel))
+                .fold(0.0, f32::max)
+        };
+        let (of_all, mut shares) =
+            (inputs.peaks.values().map(largest).fold(0.0, f32::max), BTreeMap::new());
+        for (number, site) in
+            self.group.sites.iter().filter(|(_, site)| site.fingerprint == weights.fingerprint)
+        {
+            if let Some(peak) =
+                inputs.peaks.get(&(*number, site.input)).map(largest).filter(|&peak| peak > 0.0)
+            {
+                let share = shares.entry(site.node.to_string()).or_insert(0f32);
+                *share = share.max(peak / of_all);
+            }
+        }
+        shares
+    }
+
     /// Also gives the squared error of the weights.
     fn quantize(&self, site: &Site, matrix: &Array2<f32>) -> (Quantized, f64) {
         let factors = self.activations.as_ref().and_then(|chosen| chosen.factors.as_deref());
@@ -174,7 +205,7 @@ impl Rounder<'_> {
             powers[row] = self.statistics.map_or(1.0, |inputs| inputs.mean_square(channel));
         });
         let format = self.scheme.format;
-        let rounded = Rounded::new(format, &weights, &powers, self.feedback.as_ref());
+        let rounded = Rounded::new(self.scheme, &weights, &powers, self.feedback.as_ref());
         // NVFP4 kernels read blocks along a row. The builder stores a table and the matmul that is tied
         // to it once only if both have the matmul's layout.
         let is_width_first = match site.role {
@@ -187,7 +218,9 @@ impl Rounder<'_> {
             tensor_of(&rounded.scales, DType::Float32, is_width_first),
             rounded.unit,
         );
-        let mut bias_correction = vec![0.0; if self.statistics.is_some() { site.width } else { 0 }];
+        // The mean of several inputs holds for none of them.
+        let means = self.statistics.filter(|inputs| inputs.peaks.len() == 1);
+        let mut bias_correction = vec![0.0; if means.is_some() { site.width } else { 0 }];
         let mut add_product = |matrix: &Array2<f32>, input: &dyn Fn(usize) -> f32| {
             site.for_each_run(matrix, |channel, [_, first], run| {
                 let input = input(channel);
@@ -203,12 +236,22 @@ impl Rounder<'_> {
             add_product(&rounded, &|channel| offsets[channel]);
         }
         let errors = rounded - &*weights;
-        if let Some(inputs) = self.statistics {
+        if let Some(inputs) = means {
             add_product(&errors, &|channel| -inputs.mean(channel) * factor(channel));
         }
         let (scheme, activations) = (self.scheme, self.activations.clone());
+        let nodes = self.statistics.map(|inputs| self.shares(site, inputs, &factor));
         (
-            Quantized { scheme, is_width_first, codes, scales, unit, activations, bias_correction },
+            Quantized {
+                scheme,
+                is_width_first,
+                codes,
+                scales,
+                unit,
+                activations,
+                nodes,
+                bias_correction,
+            },
             errors.fold(0.0, |sum, &error| sum + f64::from(error).powi(2)),
         )
     }

@@ -166,9 +166,9 @@ struct Writer<'w> {
 
 impl Writer<'_> {
     fn are_scales_in_range(&self) -> bool {
-        let Quantized { scales, unit, activations, .. } = self.quantized;
+        let Quantized { scales, unit, .. } = self.quantized;
         let leading = unit.unwrap_or_else(|| scales.to_f32().iter().copied().fold(0.0, f32::max));
-        let scales = [activations.as_ref().map(|activations| activations.scale), Some(leading)];
+        let scales = [self.quantized.scale_for(self.site), Some(leading)];
         let fits = |(scale, exponent): (Option<f32>, i32)| {
             scale.is_none_or(|scale| scale * 2f32.powi(exponent) >= SMALLEST_LEADING_SCALE)
         };
@@ -189,7 +189,7 @@ impl Writer<'_> {
     fn weights(&self, shape: &[usize]) -> Result<Value> {
         let Quantized { scheme, is_width_first, codes, scales, unit, .. } = self.quantized;
         let (exponent, depth_axis) = (self.exponents[1], usize::from(*is_width_first));
-        let (scales, axis) = match (unit, scheme.format.block()) {
+        let (scales, axis) = match (unit, scheme.block()) {
             (Some(unit), _) => {
                 let multiples = scales.to_f32().iter().map(|scale| scale / unit).collect();
                 let multiples = Tensor::from_f32(DType::Float8E4M3Fn, scales.shape(), multiples);
@@ -213,7 +213,9 @@ impl Writer<'_> {
     }
 
     fn activation(&self, x: Value) -> Result<Value> {
-        let Some(Activations { offsets, factors, scale }) = &self.quantized.activations else {
+        let (Some(Activations { offsets, factors, .. }), Some(scale)) =
+            (&self.quantized.activations, self.quantized.scale_for(self.site))
+        else {
             return Ok(x);
         };
         let (b, axis, format) = (self.b, self.site.channel_axis(), self.quantized.scheme.format);
@@ -225,7 +227,7 @@ impl Writer<'_> {
             axis,
             factors.clone().unwrap_or_default(),
         )?;
-        let scale = self.scales(&[], &[*scale], self.exponents[0]);
+        let scale = self.scales(&[], &[scale], self.exponents[0]);
         if format != Format::Nvfp4 {
             let codes =
                 b.emit(LayerKind::Quantize { axis: None, to: format.dtype() }, &[&x, &scale])?;

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use trtforge_tensor::{DType, Tensor};
 
+use super::rounding::storable;
 use super::sites::Fingerprint;
 use super::{Candidate, Scheme, Site};
 
@@ -41,8 +42,19 @@ pub(super) struct Quantized {
     /// What NVFP4's scales are float8 multiples of.
     pub unit: Option<f32>,
     pub activations: Option<Activations>,
+    /// The nodes that the samples ran, each with the share of `activations`' scale that its input needs.
+    /// `None` without samples.
+    pub nodes: Option<BTreeMap<String, f32>>,
     /// What rounding and offsets take from each output channel on average. Empty without samples.
     pub bias_correction: Vec<f32>,
+}
+
+impl Quantized {
+    /// The scale of one site's input, if that is quantized.
+    pub fn scale_for(&self, site: &Site) -> Option<f32> {
+        let share = self.nodes.as_ref()?.get(&*site.node)?;
+        Some(storable(self.activations.as_ref()?.scale * share))
+    }
 }
 
 impl Plan {
@@ -53,7 +65,8 @@ impl Plan {
 
     pub(super) fn get(&self, site: &Site) -> Option<&Quantized> {
         let quantized = self.weights.get(&site.fingerprint)?;
-        site.takes(quantized.scheme).then_some(quantized)
+        let has_run = quantized.nodes.as_ref().is_none_or(|nodes| nodes.contains_key(&*site.node));
+        (has_run && site.takes(quantized.scheme)).then_some(quantized)
     }
 }
 

@@ -40,8 +40,9 @@ pub(super) fn choose(
         if is_steady { storable(mean.abs()).copysign(mean) } else { 0.0 }
     };
     let offsets: Vec<_> = (0..statistics.channels.len()).map(offset).collect();
-    let is_centred =
-        weights[0].0.role == Role::Matmul && offsets.iter().any(|&offset| offset != 0.0);
+    let is_centred = weights[0].0.role == Role::Matmul
+        && statistics.peaks.len() == 1
+        && offsets.iter().any(|&offset| offset != 0.0);
     Activations {
         offsets: is_centred.then_some(offsets),
         factors: None,

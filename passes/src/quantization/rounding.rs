@@ -3,11 +3,12 @@
 use ndarray::{Array2, ArrayView2, Axis};
 use trtforge_tensor::{DType, Tensor, vectorized};
 
-use super::Format;
 use super::feedback::Feedback;
+use super::{Format, Scheme};
 
 /// The shares of a block's largest weight that are tried as the top of a 4-bit range.
-const CLIPS: [f32; 10] = [1.1, 1.0, 0.95, 0.9, 0.85, 0.8, 0.75, 0.7, 0.62, 0.54];
+const CLIPS: [f32; 16] =
+    [1.16, 1.12, 1.08, 1.05, 1.02, 1.0, 0.98, 0.96, 0.93, 0.9, 0.87, 0.84, 0.8, 0.75, 0.68, 0.58];
 
 /// The nearest positive scale that has no more digits than float16 keeps.
 pub(super) fn storable(scale: f32) -> f32 {
@@ -27,18 +28,19 @@ pub(super) struct Rounded {
 impl Rounded {
     /// `powers` has the mean square of each row's input, or ones.
     pub fn new(
-        format: Format,
+        scheme: Scheme,
         weights: &Array2<f32>,
         powers: &[f32],
         feedback: Option<&Feedback>,
     ) -> Self {
-        let block = format.block().unwrap_or(weights.nrows());
+        let (format, block) = (scheme.format, scheme.block().unwrap_or(weights.nrows()));
         let unit = (format == Format::Nvfp4).then(|| {
             let largest = weights.fold(0f32, |largest, weight| largest.max(weight.abs()));
             storable(largest * CLIPS[0] / format.largest() / Format::Fp8.largest())
         });
+        let powers = feedback.map_or(powers, |feedback| &feedback.costs);
         let blocks = weights.axis_chunks_iter(Axis(0), block).zip(powers.chunks(block));
-        let scales = blocks.flat_map(|(block, powers)| scales_for(format, block, powers, unit));
+        let scales = blocks.flat_map(|(block, powers)| scales_for(scheme, block, powers, unit));
         let shape = (weights.nrows() / block, weights.ncols());
         let scales = Array2::from_shape_vec(shape, scales.collect()).expect("blocks are whole");
 
@@ -73,15 +75,20 @@ impl Rounded {
 
 /// A scale for each column of a block. In 4 bits, clipping the largest weights can pay.
 fn scales_for(
-    format: Format,
+    scheme: Scheme,
     block: ArrayView2<f32>,
     powers: &[f32],
     unit: Option<f32>,
 ) -> Vec<f32> {
     let rows = || block.outer_iter().map(|row| row.to_slice().expect("it is row-major"));
-    let mut peaks = vec![0f32; block.ncols()];
+    let (format, mut peaks) = (scheme.format, vec![0f32; block.ncols()]);
+    let of_negative =
+        if scheme.block().is_some() { format.largest() / format.lowest() } else { -1.0 };
     for row in rows() {
-        peaks.iter_mut().zip(row).for_each(|(peak, weight)| *peak = peak.max(weight.abs()));
+        peaks
+            .iter_mut()
+            .zip(row)
+            .for_each(|(peak, weight)| *peak = peak.max(weight.max(weight * of_negative)));
     }
     let scales_at = |clip: f32| -> Vec<f32> {
         let exact = peaks.iter().map(|peak| peak * clip / format.largest());
@@ -92,7 +99,7 @@ fn scales_for(
             None => exact.map(storable).collect(),
         }
     };
-    if format.block().is_none() {
+    if scheme.block().is_none() {
         return scales_at(1.0);
     }
     let mut best: Vec<_> = scales_at(1.0).into_iter().map(|scale| (f32::INFINITY, scale)).collect();

@@ -197,8 +197,8 @@ impl Site {
             (Role::Matmul, Format::Fp8) => is_aligned || !scheme.has_activations,
             (Role::Convolution { groups, .. }, Format::Fp8) => is_aligned && groups == 1,
             (Role::Convolution { .. }, Format::Int4 | Format::Nvfp4) => false,
-            (Role::Matmul, format) => {
-                format.block().is_some_and(|block| self.depth.is_multiple_of(block))
+            (Role::Matmul, _) => {
+                scheme.block().is_some_and(|block| self.depth.is_multiple_of(block))
                     && self.width.is_multiple_of(2)
             }
         }

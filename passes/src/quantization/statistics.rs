@@ -2,7 +2,8 @@
 
 use ndarray::{Array2, ArrayView2, s};
 use rayon::prelude::*;
-use trtforge_layers::{LayerKind, MatrixOperation, Shuffle};
+use rustc_hash::FxHashMap;
+use trtforge_layers::{LayerKind, MatrixOperation, Shuffle, TensorId};
 use trtforge_tensor::{DType, Tensor, vectorized, with_threads};
 
 use super::Site;
@@ -29,12 +30,16 @@ pub(super) struct Channel {
 }
 
 impl Channel {
-    fn add(&mut self, values: &[f32]) {
-        *self = values.iter().fold(self.clone(), |Self { largest, sum, squares }, &x| Self {
+    /// Returns the largest of these.
+    fn add(&mut self, values: &[f32]) -> f32 {
+        let start = Self { largest: 0.0, ..*self };
+        let added = values.iter().fold(start, |Self { largest, sum, squares }, &x| Self {
             largest: if x.abs() > largest { x.abs() } else { largest },
             sum: sum + f64::from(x),
             squares: squares + f64::from(x).powi(2),
         });
+        *self = Self { largest: self.largest.max(added.largest), ..added };
+        added.largest
     }
 }
 
@@ -42,6 +47,8 @@ pub struct Statistics {
     /// How many numbers each channel has had.
     count: usize,
     pub(super) channels: Vec<Channel>,
+    /// For each tensor that was added, with the number of its network, the largest value of each channel.
+    pub(super) peaks: FxHashMap<(usize, TensorId), Vec<f32>>,
     /// Of each channel's magnitudes, if activations become integers.
     histograms: Vec<[u64; BINS]>,
     /// The upper triangle of the sum of `xᵀx`, which is the Hessian of a matmul's squared error in its weights.
@@ -53,13 +60,14 @@ impl Statistics {
         Self {
             count: 0,
             channels: vec![Channel::default(); channels],
+            peaks: FxHashMap::default(),
             histograms: vec![[0; BINS]; if has_histograms { channels } else { 0 }],
             hessian: has_hessian.then(|| Array2::zeros((channels, channels))),
         }
     }
 
     /// Adds a value of the site's input. Elements that are not finite count as 0.
-    pub fn add(&mut self, site: &Site, input: &Tensor) {
+    pub fn add(&mut self, (number, site): &(usize, Site), input: &Tensor) {
         if input.is_empty() {
             return;
         }
@@ -76,11 +84,10 @@ impl Statistics {
             rows = Tensor::new(rows.shape(), finite.collect());
         }
         let values = rows.to_f32();
+        let peaks = self.peaks.entry((*number, site.input)).or_insert_with(|| vec![0.0; channels]);
         with_threads(|| {
-            values
-                .par_chunks(count)
-                .zip(&mut self.channels)
-                .for_each(|(run, channel)| channel.add(run));
+            let each = values.par_chunks(count).zip(&mut self.channels).zip(peaks);
+            each.for_each(|((run, channel), peak)| *peak = peak.max(channel.add(run)));
             values.par_chunks(count).zip(&mut self.histograms).for_each(|(run, histogram)| {
                 let bin = |x: &f32| (x.abs().to_bits() >> BIN_SHIFT).saturating_sub(FIRST_BIN);
                 run.iter().for_each(|x| histogram[(bin(x) as usize).min(BINS - 1)] += 1);

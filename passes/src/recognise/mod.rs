@@ -14,6 +14,7 @@ use crate::rewrite::prelude::*;
 /// The plainest lowering has only the rule without which TensorRT's builder fails.
 pub(crate) fn rules(is_plain: bool) -> Vec<Rule<'static>> {
     let recognised = [
+        drop_idle_cast(),
         cancel_casts(),
         gelu::by_erf(),
         gelu::by_tanh(),
@@ -43,4 +44,12 @@ pub(crate) fn cancel_casts() -> Rule<'static> {
             Ok(if is_exact && m[x].dtype() == m.result.dtype() { &m[x] } else { &m.result }.clone())
         },
     )
+}
+
+/// Such casts are left where a model's 16-bit type has become float32.
+fn drop_idle_cast() -> Rule<'static> {
+    vars!(x);
+    rule("drop a cast to the same type", layer!(Cast(_), x), move |m, _| {
+        Ok(if m[x].dtype() == m.result.dtype() { &m[x] } else { &m.result }.clone())
+    })
 }

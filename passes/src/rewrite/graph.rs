@@ -2,6 +2,7 @@
 //! is in.
 
 use std::cell::OnceCell;
+use std::collections::HashSet;
 
 use trtforge_layers::{Layer, LayerKind, Nesting, Network, TensorId};
 use trtforge_lower::{Builder, Error, Result, Value};
@@ -60,9 +61,10 @@ impl Graph {
         let mut layers: Vec<_> = network.layers.drain(..).map(Some).collect();
         network.layers.extend(self.order.into_iter().flat_map(|index| layers[index].take()));
         // TensorRT wants a tensor of its own for each input and output.
+        let mut taken: HashSet<_> = network.inputs.iter().map(|port| port.tensor).collect();
         for index in 0..network.outputs.len() {
-            let (port, earlier) = (network.outputs[index].clone(), &network.outputs[..index]);
-            if network.inputs.iter().chain(earlier).any(|other| other.tensor == port.tensor) {
+            let port = network.outputs[index].clone();
+            if !taken.insert(port.tensor) {
                 let copy = network.add_tensor(network[port.tensor].clone());
                 let (inputs, source) = (vec![Some(port.tensor)], port.name.into());
                 network.layers.push(Layer {

@@ -21,7 +21,7 @@ use regex::Regex;
 use trtforge_layers::Network;
 use trtforge_tensor::DType;
 
-use crate::precision::Policy;
+use crate::precision::{Policy, TypePlan};
 use crate::quantization::{Group, Plan, Scheme, Sites};
 use crate::rewrite::Graph;
 use crate::{Options, fuse, legalize, precision, recognise};
@@ -61,14 +61,15 @@ fn apply(name: &str, network: &mut Network) -> Vec<String> {
     if name == "quantize" {
         let sites = [Sites::of(network, &HashSet::new())];
         let groups = Group::all(&sites, Scheme::INT8_WEIGHTS);
-        let candidates: Vec<_> = groups.iter().flat_map(Group::narrowest).collect();
+        let candidates: Vec<_> = groups.iter().flat_map(|group| group.narrowest(1)).collect();
         sites[0].simulate(network, &Plan::of(&candidates, false)).unwrap();
         return Vec::new();
     }
-    let (options, policy) = (Options::default(), Policy::new(DType::Float16));
+    let (options, types) =
+        (Options::default(), TypePlan::new(network, Policy::new(DType::Float16).into()));
     let stages = [
         recognise::rules(false),
-        vec![precision::narrow(network, &policy, None).0],
+        vec![precision::narrow(network, &types, None)],
         fuse::rules(network, &options),
         legalize::rules(network, &options),
     ];

@@ -7,7 +7,7 @@ use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 
 use super::shapes::ShapeArgs;
 use crate::{
-    Architecture, BuilderSettings, CacheSettings, Fallback, HalfSettings, Precision,
+    Architecture, BuilderSettings, CacheSettings, Fallback, HalfSettings, Named, Precision,
     QuantizationSettings, Selection, Selector, Settings, Target,
 };
 
@@ -47,6 +47,12 @@ pub struct ModelArgs {
     /// Give the engine's float32 inputs and outputs the 16-bit type too
     #[arg(long, conflicts_with = "fallback", help_heading = "Precision")]
     half_io: bool,
+    /// The values that an input holds, such as mask=0:1; a run outside them is an error
+    #[arg(long, value_name = "NAME=LOW:HIGH", help_heading = "Precision")]
+    input_range: Vec<Named<Ends>>,
+    /// Let TensorRT sum float16 matmuls and convolutions in float16, which no check here covers
+    #[arg(long, help_heading = "Precision")]
+    fast_sums: bool,
 
     /// Neither reuse an earlier engine or calibration, nor keep this one
     #[arg(long, help_heading = "Engine cache")]
@@ -96,6 +102,21 @@ pub struct ModelArgs {
     /// From 0, the quickest build, to 5 [default: 3]
     #[arg(long, value_name = "LEVEL", value_parser = clap::value_parser!(u8).range(..=5), help_heading = "Builder")]
     optimization_level: Option<u8>,
+}
+
+/// `LOW:HIGH`.
+#[derive(Clone)]
+struct Ends([f64; 2]);
+
+impl std::str::FromStr for Ends {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let number = |end: &str| end.trim().parse().ok();
+        let ends = text.split_once(':').and_then(|(low, high)| Some([number(low)?, number(high)?]));
+        ends.map(Self)
+            .ok_or_else(|| format!("`{text}` is not two numbers as LOW:HIGH, such as 0:1"))
+    }
 }
 
 fn precisions() -> impl TypedValueParser<Value = Precision> {
@@ -152,6 +173,12 @@ impl ModelArgs {
             half: HalfSettings {
                 float32: selector(&self.fp32_node, &self.fp32_op),
                 inputs_and_outputs: self.half_io,
+                input_ranges: self
+                    .input_range
+                    .iter()
+                    .map(|range| (range.name.clone(), range.value.0))
+                    .collect(),
+                fast_sums: self.fast_sums,
             },
             port_types: Default::default(),
             narrow_float64: self.narrow_float64,
@@ -189,6 +216,9 @@ impl ModelArgs {
         }
         half.float32.names.iter().for_each(|name| add("--fp32-node", name.clone()));
         half.float32.kinds.iter().for_each(|kind| add("--fp32-op", kind.clone()));
+        for (name, [low, high]) in &half.input_ranges {
+            add("--input-range", format!("{name}={low}:{high}"));
+        }
         if let Some(Fallback { keep_out, min_segment_size }) = fallback {
             keep_out.names.iter().for_each(|name| add("--keep-out-node", name.clone()));
             keep_out.kinds.iter().for_each(|kind| add("--keep-out-op", kind.clone()));
@@ -197,6 +227,7 @@ impl ModelArgs {
         let flags = [
             ("--weights-only", settings.quantization.weights_only),
             ("--half-io", half.inputs_and_outputs),
+            ("--fast-sums", half.fast_sums),
             ("--narrow-float64", *narrow_float64),
             ("--fallback", fallback.is_some()),
         ];

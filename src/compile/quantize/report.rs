@@ -1,12 +1,13 @@
 //! Sums up what quantization did.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use trtforge_layers::ElementWiseOperation::Sum;
 use trtforge_layers::{Architecture, Layer, LayerKind, Network, Origins, Release, TensorId};
 use trtforge_passes::quantization::{Format, Scheme};
 
-use super::Calibration;
+use super::Quantization;
+use crate::compile::measure::Measurement;
 use crate::reports::{QuantizationReport, WideGroup};
 use crate::{Segment, Settings};
 
@@ -34,6 +35,7 @@ pub(crate) fn quantized_layers(network: &Network) -> Vec<(&Layer, Scheme)> {
         Some(Scheme {
             format: format(*layer.inputs.get(1)?, true)?,
             has_activations: format(layer.inputs[0], false).is_some(),
+            has_small_blocks: false,
         })
     };
     let products = network.layers.iter().filter(|layer| layer.kind.is_product());
@@ -58,21 +60,21 @@ fn why_not_accelerated(layer: &Layer, scheme: Scheme, release: Release) -> Optio
 
 impl QuantizationReport {
     pub(crate) fn new(
-        calibration: &Calibration,
+        (measurement, quantization): (&Measurement, &Quantization),
         segments: &[Segment],
         settings: &Settings,
     ) -> Self {
         let mut report = Self {
-            error: calibration.error,
+            error: quantization.error,
             max_error: settings.max_error(),
-            set_aside: calibration.set_aside.len(),
-            cached: calibration.is_cached,
+            set_aside: measurement.set_aside.len(),
+            cached: measurement.is_cached,
             ..Self::default()
         };
         for segment in segments {
             report.add(segment, settings.target.release);
         }
-        for widened in &calibration.widened {
+        for widened in &quantization.widened {
             let kind = widened.scheme.map_or("floats".into(), |scheme| scheme.to_string());
             let reason = if widened.is_reached {
                 "they harm the outputs most"
@@ -97,11 +99,10 @@ impl QuantizationReport {
 
     fn add(&mut self, segment: &Segment, release: Release) {
         let (network, quantized) = (&segment.network, quantized_layers(&segment.network));
+        let schemes: HashMap<_, _> =
+            quantized.iter().map(|(layer, scheme)| (layer.outputs[0], *scheme)).collect();
         for (layer, flops) in segment.product_flops() {
-            let scheme = quantized
-                .iter()
-                .find(|(other, _)| other.outputs == layer.outputs)
-                .map(|(_, scheme)| *scheme);
+            let scheme = schemes.get(&layer.outputs[0]).copied();
             let name = scheme
                 .map_or(network[layer.outputs[0]].dtype.to_string(), |scheme| scheme.to_string());
             let total = self.flops.entry(name).or_default();

@@ -1,15 +1,16 @@
 //! Widens the most harmful groups until the error is within the budget.
 
-use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
-use std::ops::Range;
+use std::collections::{BTreeMap, HashSet};
 
-use trtforge_passes::precision::Policy;
+use trtforge_passes::precision::TypePlan;
 use trtforge_passes::quantization::{Candidate, Plan};
 
-use super::deviation::{Deviation, Expected};
-use super::measure::Choices;
-use super::{Calibrator, Widened};
+use super::choices::{self, Choices};
+use super::{Calibrator, Quantization, Widened};
+use crate::compile::measure::harm::fewest;
+use crate::compile::measure::trials::Trials;
+use crate::compile::measure::widen::Widener;
 use crate::error::bad_inputs;
 use crate::{Error, Result};
 
@@ -20,6 +21,8 @@ type Levels = Vec<usize>;
 /// no more than this share of the model.
 const AIM: f64 = 0.01;
 const SHARE_FOR_AIM: f64 = 0.1;
+/// No sample may come closer to the limit of verification, whose reference differs in its last bits.
+const OF_LIMIT: f64 = 0.95;
 
 /// Gives a group its next wider candidate.
 struct Step {
@@ -28,54 +31,108 @@ struct Step {
     share: f64,
 }
 
-pub(super) struct Search<'s> {
-    pub calibrator: &'s Calibrator<'s>,
-    pub choices: &'s [Choices],
-    pub policy: &'s Policy,
-    /// One for each sample that is set aside.
-    pub references: &'s [Vec<Expected>],
+struct Search<'s> {
+    calibrator: &'s Calibrator,
+    trials: &'s Trials<'s>,
+    types: &'s [TypePlan],
 }
 
-impl Search<'_> {
-    fn plan(&self, levels: &Levels) -> Plan {
-        Plan::of(
-            self.choices
-                .iter()
-                .zip(levels)
-                .filter_map(|(group, &level)| group.candidates.get(level)),
-            true,
-        )
-    }
+/// A plan, its error on the samples that are set aside, and the worst error of any one sample.
+type Found = (Levels, f64, f64);
 
-    /// The error of the network that would be built, after all its stages.
-    fn error(&self, levels: &Levels) -> Result<f64> {
-        let Calibrator { conversion, float, samples, .. } = self.calibrator;
-        let (partition, _) =
-            conversion.finish(float, Some(self.policy), Some(&self.plan(levels)))?;
-        let mut deviation = Deviation::default();
-        for (sample, expected) in samples.set_aside.iter().zip(self.references) {
-            let outputs = self
-                .calibrator
-                .run(sample, |number, inputs| partition.segments[number].run_on_cpu(inputs))?;
-            deviation.add(&outputs, expected);
+impl Calibrator {
+    /// Also gives the nodes that must be in float32, and the worst error of any sample.
+    pub fn search(
+        mut self,
+        trials: &Trials,
+        types: &[TypePlan],
+    ) -> Result<(Quantization, HashSet<String>, Option<f64>)> {
+        let (narrowest, mut widened) = (vec![0; self.choices.len()], HashSet::new());
+        if trials.samples.is_empty() {
+            return Ok((self.quantization(trials, &narrowest, None), widened, None));
         }
-        let Some(error) = deviation.worst() else {
+        if !trials.are_generated
+            && !self.set_aside.iter().any(|&at| trials.expected(at).shows_anything())
+        {
             bad_inputs!(
                 "the model gives no finite value on the samples that are set aside, so its error cannot be measured"
             );
+        }
+        let mut types = types.to_vec();
+        let mut found =
+            Search { calibrator: &self, trials, types: &types }.run(trials.are_generated);
+        // The fault may lie with the layers in 16 bits, and wider weights are made only when they are needed.
+        if let Err(Error::TooInaccurate { allowed, .. }) = found {
+            let all: Vec<_> = (0..trials.samples.len()).collect();
+            (widened, _) =
+                Widener { trials, types: &types, samples: &all, limit: allowed / 2.0 }.run()?;
+            for (types, segment) in types.iter_mut().zip(&trials.float.segments) {
+                *types = types.widened(&segment.network, &widened);
+            }
+            if trials.are_generated {
+                self.choices = choices::without_samples(trials, &self.groups, usize::MAX);
+            }
+            if trials.are_generated || !widened.is_empty() {
+                found = Search { calibrator: &self, trials, types: &types }.run(false);
+            }
+        }
+        let (levels, error, worst) = found?;
+        let error = (!trials.are_generated).then_some(error);
+        Ok((self.quantization(trials, &levels, error), widened, Some(worst)))
+    }
+
+    fn plan(&self, trials: &Trials, levels: &Levels) -> Plan {
+        let chosen = self
+            .choices
+            .iter()
+            .zip(levels)
+            .filter_map(|(group, &level)| group.candidates.get(level));
+        Plan::of(chosen, !trials.are_generated)
+    }
+
+    fn quantization(&self, trials: &Trials, levels: &Levels, error: Option<f64>) -> Quantization {
+        let groups = self.groups.iter().zip(&self.choices).zip(levels);
+        let widened =
+            groups.filter(|((_, choices), level)| **level > 0 || choices.candidates.is_empty());
+        let widened = widened.map(|((group, choices), &level)| Widened {
+            nodes: group.sites.iter().map(|(_, site)| site.node.to_string()).collect(),
+            scheme: choices.candidates.get(level).map(|candidate| candidate.scheme),
+            is_reached: !choices.candidates.is_empty(),
+        });
+        Quantization { plan: self.plan(trials, levels), error, widened: widened.collect() }
+    }
+}
+
+impl Search<'_> {
+    /// For each of these samples, the error of each output of the network that would be built.
+    fn errors(&self, levels: &Levels, samples: &[usize]) -> Result<Vec<Vec<f64>>> {
+        let Trials { conversion, float, .. } = self.trials;
+        let plan = self.calibrator.plan(self.trials, levels);
+        let (partition, _) = conversion.finish(float, self.types, Some(&plan))?;
+        samples.iter().map(|&at| self.trials.errors(&partition, at)).collect()
+    }
+
+    /// The error of the worst output over the samples that are set aside, and the worst of one of them.
+    fn error(&self, levels: &Levels) -> Result<[f64; 2]> {
+        let errors = self.errors(levels, &self.calibrator.set_aside)?;
+        let of_output = |at: usize| {
+            (errors.iter().map(|errors| errors[at].powi(2)).sum::<f64>() / errors.len() as f64)
+                .sqrt()
         };
+        let error = (0..errors[0].len()).map(of_output).fold(0.0, f64::max);
         tracing::debug!(widened = levels.iter().sum::<usize>(), error, "quantization trial");
-        Ok(error)
+        Ok([error, errors.into_iter().flatten().fold(0.0, f64::max)])
     }
 
     /// The group to widen at each step: first those that remove the most harm for the FLOPs and the
     /// bytes that get wider.
     fn steps(&self) -> Result<Vec<Step>> {
-        let (groups, harms) = (&self.calibrator.groups, self.calibrator.harms(self.choices)?);
-        let all_flops = self.choices.iter().map(|group| group.flops).sum::<f64>().max(1.0);
+        let (Calibrator { groups, choices, .. }, harms) =
+            (self.calibrator, self.calibrator.harms(self.trials)?);
+        let all_flops = choices.iter().map(|group| group.flops).sum::<f64>().max(1.0);
         let all_weights = groups.iter().map(|group| group.size() as f64).sum::<f64>();
         let mut steps = Vec::new();
-        for (at, Choices { candidates, flops }) in self.choices.iter().enumerate() {
+        for (at, Choices { candidates, flops }) in choices.iter().enumerate() {
             let share = (flops / all_flops).max(groups[at].size() as f64 / all_weights);
             let state = |level: usize| match candidates.get(level) {
                 Some(Candidate { scheme, noise, .. }) => {
@@ -95,19 +152,30 @@ impl Search<'_> {
         Ok(steps.into_iter().map(|(_, step)| step).collect())
     }
 
-    /// The narrowest plan that is found within `allowed`, its error, and what it keeps wider. With
-    /// `has_aim`, the few layers that cause much of the error are widened even within the budget.
-    pub fn run(&self, allowed: f64, has_aim: bool) -> Result<(Plan, f64, Vec<Widened>)> {
-        let (aim, narrowest) = (if has_aim { AIM } else { allowed }, vec![0; self.choices.len()]);
+    /// The narrowest plan that is found within the budget, and at which no sample fails verification. With
+    /// no budget given, the few layers that cause much of the error are widened even within it.
+    fn run(&self, only_narrowest: bool) -> Result<Found> {
+        let Self { calibrator: Calibrator { choices, .. }, trials, .. } = self;
+        let (settings, limit) = (&trials.conversion.compiler.settings, trials.tolerance.limit);
+        // The budget is for real inputs. On generated ones, a model need only pass verification.
+        let allowed = if trials.are_generated { limit * OF_LIMIT } else { settings.max_error() };
+        let has_aim = settings.quantization.max_error.is_none() && !trials.are_generated;
+        let (aim, narrowest) = (if has_aim { AIM } else { allowed }, vec![0; choices.len()]);
         let first = self.error(&narrowest)?;
-        let steps = if first <= aim { Vec::new() } else { self.steps()? };
+        if first[0] <= aim {
+            let worst = self.worst_sample(&narrowest, first[1])?;
+            if worst <= limit * OF_LIMIT {
+                return Ok((narrowest, first[0], worst));
+            }
+        }
+        let steps = if only_narrowest { Vec::new() } else { self.steps()? };
         let after = |count: usize| {
             let mut levels = narrowest.clone();
             steps[..count].iter().for_each(|step| levels[step.group] += 1);
             levels
         };
         // Beyond the last of these, no matmul or convolution would be left.
-        let has_flops = |step: &Step| self.choices[step.group].flops > 0.0;
+        let has_flops = |step: &Step| choices[step.group].flops > 0.0;
         let most = steps.iter().rposition(has_flops).unwrap_or(steps.len().saturating_sub(1));
         let shares = steps[..most].iter().scan(0.0, |sum, step| {
             *sum += step.share;
@@ -115,57 +183,42 @@ impl Search<'_> {
         });
         let cheap = shares.take_while(|&sum| has_aim && sum <= SHARE_FOR_AIM).count();
 
-        let mut phase = self
-            .calibrator
-            .phase("Widening the most harmful layers", 2 * (most + 1).ilog2() as usize);
+        let mut phase =
+            trials.phase("Widening the most harmful layers", 2 * (most + 1).ilog2() as usize);
         let mut errors = BTreeMap::from([(0, first)]);
-        let mut error_after = |count: usize| -> Result<f64> {
+        let mut errors_after = |count: usize| -> Result<[f64; 2]> {
             if let Entry::Vacant(entry) = errors.entry(count) {
                 entry.insert(self.error(&after(count))?);
                 phase.advance()?;
             }
             Ok(errors[&count])
         };
-        let count = match error_after(cheap)? {
-            error if error <= aim => fewest(0..cheap, |count| Ok(error_after(count)? <= aim))?,
-            error if error.min(first) <= allowed => {
-                if error < first {
-                    cheap
-                } else {
-                    0
-                }
-            }
-            _ => fewest(cheap + 1..most + 1, |count| Ok(error_after(count)? <= allowed))?,
+        let mut count = match errors_after(cheap)?[0] {
+            error if error <= aim => fewest(0..cheap, |count| Ok(errors_after(count)?[0] <= aim))?,
+            error if error.min(first[0]) <= allowed => usize::from(error < first[0]) * cheap,
+            _ => fewest(cheap + 1..most + 1, |count| Ok(errors_after(count)?[0] <= allowed))?,
         };
-        if count > most {
-            return Err(Error::TooInaccurate {
-                least: errors.into_values().fold(first, f64::min),
-                allowed,
-            });
+        let mut least = f64::INFINITY;
+        while count <= most {
+            let [error, worst] = errors_after(count)?;
+            let worst = self.worst_sample(&after(count), worst)?;
+            if worst <= limit * OF_LIMIT && error <= allowed {
+                return Ok((after(count), error, worst));
+            }
+            least = least.min(error.max(worst * allowed / limit / OF_LIMIT));
+            // Each try runs every sample, so it takes a quarter of the steps that are left.
+            count += (most + 1 - count).div_ceil(4);
         }
-        Ok((self.plan(&after(count)), errors[&count], self.widened(&after(count))))
+        let of_trials =
+            errors.into_values().map(|[error, _]| error).filter(|&error| error > allowed);
+        Err(Error::TooInaccurate { least: of_trials.fold(least, f64::min), allowed })
     }
 
-    fn widened(&self, levels: &Levels) -> Vec<Widened> {
-        let groups = self.calibrator.groups.iter().zip(self.choices).zip(levels);
-        let widened =
-            groups.filter(|((_, choices), level)| **level > 0 || choices.candidates.is_empty());
-        widened
-            .map(|((group, choices), &level)| Widened {
-                nodes: group.sites.iter().map(|(_, site)| site.node.to_string()).collect(),
-                scheme: choices.candidates.get(level).map(|candidate| candidate.scheme),
-                is_reached: !choices.candidates.is_empty(),
-            })
-            .collect()
+    /// The worst error of any sample, given that of those which are set aside.
+    fn worst_sample(&self, levels: &Levels, of_set_aside: f64) -> Result<f64> {
+        let others =
+            (0..self.trials.samples.len()).filter(|at| !self.calibrator.set_aside.contains(at));
+        let errors = self.errors(levels, &others.collect::<Vec<_>>())?;
+        Ok(errors.into_iter().flatten().fold(of_set_aside, f64::max))
     }
-}
-
-/// The first of `counts` that is enough, or their end. As a rule few are, so it looks there first.
-fn fewest(counts: Range<usize>, mut is_enough: impl FnMut(usize) -> Result<bool>) -> Result<usize> {
-    let (mut low, mut high) = (counts.start, counts.end);
-    while low < high {
-        let middle = low.midpoint(high).min(3 * low + 2);
-        if is_enough(middle)? { high = middle } else { low = middle + 1 }
-    }
-    Ok(high)
 }

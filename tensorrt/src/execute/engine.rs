@@ -3,6 +3,7 @@ use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use trtforge_cuda::{CallerContext, CudaContext};
+use trtforge_layers::Assumptions;
 use trtforge_logger::Logger;
 use trtforge_tensor::DType;
 use trtforge_trt_sys::{Library, TrtDims, TrtEngine, TrtWriteCallback};
@@ -70,6 +71,7 @@ pub struct Engine {
     pub(super) exclusive: Mutex<()>,
     ports: Vec<EnginePort>,
     input_count: usize,
+    assumptions: Assumptions,
     nodes: OnceLock<NodeNames>,
     caller: CallerContext,
 }
@@ -124,6 +126,7 @@ impl Engine {
             exclusive: Mutex::new(()),
             ports: Vec::new(),
             input_count: 0,
+            assumptions: Assumptions::default(),
             nodes: OnceLock::new(),
             caller: CallerContext::default(),
         };
@@ -135,8 +138,14 @@ impl Engine {
         engine.input_count = engine.ports.partition_point(|port| !port.ranges.is_empty());
         // SAFETY: the engine is live, and its name is a C string.
         let name = unsafe { text(call!(api, engine_name(raw.as_ptr()))) };
-        crate::dimension_names::decode(&name, &mut engine.ports[..engine.input_count]);
+        engine.assumptions =
+            crate::engine_name::decode(&name, engine.ports.split_at_mut(engine.input_count));
         Ok(engine)
+    }
+
+    /// What its 16-bit layers assume of the inputs, if trtforge built it. Nothing here checks that.
+    pub fn assumptions(&self) -> &Assumptions {
+        &self.assumptions
     }
 
     fn port(&self, index: i32) -> Result<EnginePort> {

@@ -7,14 +7,15 @@ from random_cases import REJECTED
 
 from .data_shapes import ALL_STEPS, DECIDING, DataGraph
 from .graph import Graph, Reject, info, model_of, session
+from .numeric import NUMERIC_STEPS, NumericGraph
 from .steps import STEPS
 
 
-def write_case(folder, seed, data_decides):
-    g = (DataGraph if data_decides else Graph)(seed)
-    inputs, wanted = list(g.values), g.r.randint(5, 30) + 10 * data_decides
+def write_case(folder, seed, kind):
+    g = {"any": Graph, "data": DataGraph, "numeric": NumericGraph}[kind](seed)
+    inputs, wanted = list(g.values), g.r.randint(5, 30) + 10 * (kind == "data")
     while len(g.nodes) < wanted:
-        steps = (ALL_STEPS if g.nodes else DECIDING) if data_decides else STEPS
+        steps = {"any": STEPS, "data": ALL_STEPS if g.nodes else DECIDING, "numeric": NUMERIC_STEPS}[kind]
         with contextlib.suppress(Reject):
             g.step(g.r.choices(list(steps), list(steps.values()))[0])
     outputs = [v for v in g.values[len(inputs) :] if not v.is_read or g.r.random() < 0.1]
@@ -24,9 +25,9 @@ def write_case(folder, seed, data_decides):
     layout.save(folder, model, [(list(feed.values()), whole.run(None, feed)) for feed in feeds])
 
 
-def write_all(folder, first_seed, count, data_decides=False):
+def write_all(folder, first_seed, count, kind="any"):
     folder.mkdir(parents=True)
     for seed in range(first_seed, first_seed + count):
         # ONNX Runtime's shape inference rejects a few whole graphs whose steps it has run.
         with contextlib.suppress(*REJECTED):
-            write_case(folder / f"seed_{seed}", seed, data_decides)
+            write_case(folder / f"seed_{seed}", seed, kind)

@@ -22,21 +22,36 @@ const NORMAL_REACH: f64 = 10.0;
 impl Operands<'_> {
     /// The envelope of the layer's output. `None` if only the output's type bounds it.
     pub(super) fn result_envelope(&self) -> Option<Envelope> {
+        let dtype = Some(self.result.dtype).filter(|&dtype| dtype != DType::Bool)?;
+        // Integers wrap.
+        self.exact_envelope().filter(|envelope| {
+            dtype.integer_range().is_none_or(|(low, high)| {
+                envelope.cells.iter().all(|cell| low as f64 <= cell.low && cell.high <= high as f64)
+            })
+        })
+    }
+
+    /// The same, if the output's type held every number.
+    fn exact_envelope(&self) -> Option<Envelope> {
         use LayerKind::*;
         let (kind, rank) = (&self.layer.kind, self.result.shape.len());
-        if let Cast(to) = kind {
-            let fits = |(low, high): (i64, i64)| {
-                let input = self.envelope(0).whole();
-                low as f64 <= input.low && input.high <= high as f64
-            };
-            let keeps_values = to.integer_range().map_or(*to != DType::Bool, fits);
-            return keeps_values.then(|| {
-                self.envelope(0).map(|cell| if to.is_float() { cell } else { cell.or_zero() })
-            });
-        }
         match *kind {
+            Cast(to) if to.is_float() || self.network[self.id(0)].dtype.is_integer() => {
+                return Some(self.envelope(0).clone());
+            }
+            Cast(_) => return Some(self.envelope(0).map(Cell::or_zero)),
             MatrixMultiply(left, right) => return Some(self.matmul(left, right)),
-            Fill(_) | Shape => return None,
+            Shape => {
+                return Some(Envelope::along(0, 1, self.shape(0).iter().map(length).collect()))
+                    .filter(|lengths| !lengths.cells.is_empty());
+            }
+            Fill(_) => {
+                let steps = self.result.shape.iter().map(|dim| {
+                    let [_, usual, most] = counts(dim);
+                    Cell { high: most, ..Cell::uniform(0.0, usual) }.times(self.envelope(2).whole())
+                });
+                return Some(Envelope::all(rank, steps.fold(self.envelope(1).whole(), Cell::plus)));
+            }
             Random(distribution) => {
                 let [first, second] = [1, 2].map(|index| self.envelope(index).whole());
                 let cell = match distribution {
@@ -59,8 +74,23 @@ impl Operands<'_> {
         if let Some(moved) = self.moved() {
             return Some(moved);
         }
-        if !self.result.dtype.is_float() || self.result.dtype.bits() < 16 {
-            return None;
+        if self.result.dtype.is_integer() {
+            match kind {
+                // Division leaves no integer larger.
+                ElementWise(ElementWiseOperation::Div | ElementWiseOperation::FloorDiv) => {
+                    let quotients =
+                        pointwise::binary(ElementWiseOperation::Div, x, self.envelope(1))?;
+                    let largest = x.whole().bound();
+                    return Some(quotients.map(|cell| Cell {
+                        low: cell.low.floor().max(-largest),
+                        high: cell.high.ceil().min(largest),
+                        ..cell
+                    }));
+                }
+                ElementWise(ElementWiseOperation::Pow) => return None,
+                ElementWise(_) | Cumulative { .. } | Reduce { .. } | Unary(_) => {}
+                _ => return None,
+            }
         }
         if let Some(norm) = self.divides_by_norm() {
             let [_, usual, _] = counts(&self.volume(&norm.axes));
@@ -272,4 +302,9 @@ fn with_channels(
     let Some(numbers) = numbers else { return x };
     let cells = numbers.to_f64().iter().map(|&number| Cell::exactly(number)).collect();
     x.zip(&Envelope::along(axis, x.shape.len(), cells), combine)
+}
+
+fn length(dim: &Dim) -> Cell {
+    let [low, usual, high] = counts(dim);
+    Cell { low, high, ..Cell::exactly(usual.min(high)) }
 }

@@ -17,10 +17,11 @@ use std::collections::HashMap;
 use std::rc::Rc;
 
 use trtforge_layers::ActivationType::{Clip, HardSigmoid, ScaledTanh, Sigmoid, Softsign, Tanh};
-use trtforge_layers::UnaryOperation::{Cos, Erf, Sign, Sin};
+use trtforge_layers::UnaryOperation::{Cos, Cosh, Erf, Exp, Recip, Sign, Sin, Sinh, Tan};
 use trtforge_layers::{ElementWiseOperation, Layer, LayerKind, Network, TensorId, TensorType};
 use trtforge_tensor::{DType, Dim, Tensor};
 
+use super::Policy;
 use cell::Cell;
 use envelope::Envelope;
 use norms::Norm;
@@ -29,12 +30,16 @@ use norms::Norm;
 const USUAL_LENGTH: f64 = 256.0;
 /// Each pass over the network can bound the states of one more level of loops.
 const MOST_PASSES: usize = 4;
+/// A bound within float16's range needs no estimate.
+const USEFUL_BOUND: f64 = 65504.0;
 
 /// A summary of what is known of a tensor's elements.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Size {
     /// No element is larger in absolute value.
     pub bound: f64,
+    /// No element is less.
+    pub low: f64,
     /// The estimated root mean square.
     pub usual: f64,
     /// The estimated root mean square of the largest channel.
@@ -42,20 +47,29 @@ pub(crate) struct Size {
     /// If the bound depends on the assumed magnitude of an input, the most matmuls, convolutions
     /// and attentions on a path from that input.
     pub depth: Option<u32>,
+    /// Whether it grows with something that nothing bounds, so that the estimates mean nothing.
+    pub is_unbounded: bool,
+    /// Whether it is a normalization's result, whole or in pieces.
+    pub is_normalized: bool,
 }
 
 impl Size {
     pub fn of_weights(tensor: &Tensor) -> Self {
-        Self::of(&Envelope::of(tensor), None)
+        Self::of(&Known::within(Envelope::of(tensor), None))
     }
 
-    fn of(envelope: &Envelope, depth: Option<u32>) -> Self {
+    fn of(known: &Known) -> Self {
+        let (envelope, Known { depth, is_unbounded, is_normalized, .. }) =
+            (known.envelope(), known);
         let squares = || envelope.cells.iter().map(|cell| cell.mean_square());
         Self {
             bound: envelope.cells.iter().map(|cell| cell.bound()).fold(0.0, f64::max),
+            low: envelope.cells.iter().map(|cell| cell.low).fold(f64::INFINITY, f64::min),
             usual: (squares().sum::<f64>() / envelope.cells.len() as f64).sqrt(),
             usual_peak: squares().fold(0.0, f64::max).sqrt(),
-            depth,
+            depth: *depth,
+            is_unbounded: *is_unbounded,
+            is_normalized: *is_normalized,
         }
     }
 }
@@ -99,8 +113,14 @@ struct Known {
     /// positions. A matmul of each has a far lower bound than one of the sum.
     terms: Option<[Rc<Known>; 2]>,
     norm: Option<Norm>,
-    /// As in [`Size`].
+    /// These three are as in [`Size`].
     depth: Option<u32>,
+    is_unbounded: bool,
+    is_normalized: bool,
+    /// Whether it comes from a sum over many elements, as a norm does. Dividing by one evens sizes out.
+    is_statistic: bool,
+    /// For the result of `x > level`, those two.
+    exceeds: Option<(TensorId, f64)>,
 }
 
 impl Known {
@@ -114,7 +134,8 @@ impl Known {
             _ if ty.dtype == DType::Bool => Cell::uniform(0.0, 1.0),
             _ => Cell::UNBOUNDED,
         };
-        Self::within(Envelope::all(ty.shape.len(), cell), None)
+        let is_unbounded = cell == Cell::UNBOUNDED;
+        Self { is_unbounded, ..Self::within(Envelope::all(ty.shape.len(), cell), None) }
     }
 
     fn envelope(&self) -> &Envelope {
@@ -184,6 +205,34 @@ impl Operands<'_> {
             .max()
     }
 
+    /// Whether one of these inputs is unbounded, and decides the size of the result. Indices do not.
+    fn reads_unbounded(&self, operands: std::ops::Range<usize>) -> bool {
+        let is_value = |index: usize| {
+            let is_float = self.layer.inputs[index].map(|id| self.network[id].dtype.is_float());
+            is_float.is_some_and(|is_float| is_float || index == 0 || !self.result.dtype.is_float())
+        };
+        operands.filter(|&index| is_value(index)).any(|index| self.known(index).is_unbounded)
+    }
+
+    /// Whether the layer can give values far beyond its usual ones, if its bound allows them.
+    fn has_long_tail(&self) -> bool {
+        use {ElementWiseOperation::*, LayerKind::*};
+        let may_be_small = |index: usize| {
+            let least =
+                if self.known(index).is_statistic { 0.0 } else { USEFUL_BOUND.sqrt().recip() };
+            let is_small = |cell: &Cell| cell.low.max(-cell.high) <= least;
+            self.known(index).constant.is_none() && self.envelope(index).cells.iter().any(is_small)
+        };
+        match self.layer.kind {
+            Unary(Cosh | Exp | Sinh | Tan) => true,
+            Unary(Recip) => may_be_small(0),
+            ElementWise(Div) => may_be_small(1) || self.reads_unbounded(0..1),
+            ElementWise(Pow) if self.envelope(1).whole().low < 0.0 => may_be_small(0),
+            Attention { .. } => self.reads_unbounded(2..3),
+            _ => self.reads_unbounded(0..self.layer.inputs.len()),
+        }
+    }
+
     fn terms(&self) -> Option<[Rc<Known>; 2]> {
         let last = self.result.shape.len().checked_sub(1)?;
         let is_sum = self.layer.kind == LayerKind::ElementWise(ElementWiseOperation::Sum)
@@ -198,10 +247,19 @@ impl Operands<'_> {
         if let LayerKind::Constant(tensor) = kind {
             return Known { constant: Some(tensor.clone()), ..Known::default() };
         }
+        if *kind == LayerKind::ElementWise(ElementWiseOperation::Greater) {
+            let exceeds = Some((self.id(0), self.envelope(1).whole().low));
+            return Known { exceeds, ..Known::of_type(self.result) };
+        }
         let Some(envelope) = self.result_envelope() else { return Known::of_type(self.result) };
         let is_clipped = matches!(kind, LayerKind::Activation { function: Clip, alpha, beta } if beta.0 - alpha.0 < f32::MAX / 2.0);
+        let is_normalized =
+            matches!(kind, LayerKind::Normalization { .. }) || self.divides_by_norm().is_some();
+        let is_restarted = is_bounded(kind) || is_clipped || is_normalized;
+        let is_unbounded =
+            !is_restarted && self.has_long_tail() && envelope.whole().bound() > USEFUL_BOUND;
         let depth = match kind {
-            _ if is_bounded(kind) || is_clipped || self.divides_by_norm().is_some() => None,
+            _ if is_restarted || *kind == LayerKind::Shape => None,
             LayerKind::Attention { .. } => self.depth(2..3),
             _ => self
                 .depth(0..self.layer.inputs.len())
@@ -212,17 +270,24 @@ impl Operands<'_> {
             constraint,
             terms: self.terms().filter(|_| constraint.is_none()),
             norm: self.norm(),
+            is_unbounded,
+            is_normalized,
+            is_statistic: match kind {
+                LayerKind::Reduce { .. } => true,
+                _ if kind.is_product() => envelope.cells.iter().any(|cell| cell.low >= 0.0),
+                _ => !is_restarted && self.layer.inputs[0].is_some() && self.known(0).is_statistic,
+            },
             ..Known::within(envelope, depth)
         }
     }
 }
 
-/// Bounds every tensor. `input_bound` maps a float input's name to the largest value to assume.
-pub(crate) fn sizes(network: &Network, input_bound: &dyn Fn(&str) -> Option<f64>) -> Sizes {
+/// Bounds every tensor.
+pub(crate) fn sizes(network: &Network, policy: &Policy) -> Sizes {
     // A loop's state is unbounded until a pass bounds its next value independently of the state.
     let mut next_states: HashMap<TensorId, Rc<Known>> = HashMap::new();
     for pass in 1.. {
-        let (sizes, found) = one_pass(network, input_bound, &next_states);
+        let (sizes, found) = one_pass(network, policy, &next_states);
         let is_same = |(id, known): (&TensorId, &Rc<Known>)| {
             next_states.get(id).is_some_and(|earlier| earlier.envelope() == known.envelope())
         };
@@ -237,7 +302,7 @@ pub(crate) fn sizes(network: &Network, input_bound: &dyn Fn(&str) -> Option<f64>
 /// Bounds every tensor once. Also returns the next value of each recurrence, where it is bounded.
 fn one_pass(
     network: &Network,
-    input_bound: &dyn Fn(&str) -> Option<f64>,
+    policy: &Policy,
     next_states: &HashMap<TensorId, Rc<Known>>,
 ) -> (Sizes, HashMap<TensorId, Rc<Known>>) {
     let mut facts: Facts = vec![None; network.tensors.len()];
@@ -250,16 +315,23 @@ fn one_pass(
         .for_each(|id| readers[id.index()] += 1);
     for port in &network.inputs {
         let ty = &network[port.tensor];
-        let known = match input_bound(&port.name) {
-            Some(bound) if ty.dtype.is_float() => {
-                Known::within(Envelope::all(ty.shape.len(), Cell::centred(bound, 1.0)), Some(0))
+        let known = match policy.input_range(&port.name, ty.dtype) {
+            Some((range, usual)) => {
+                let mut cell = Cell::uniform(range.low, range.high);
+                if range.low == -range.high {
+                    cell.variance = usual * usual;
+                }
+                // A declared range is checked in every run, and an assumed one only if something rests on it.
+                let is_assumed =
+                    ty.dtype.is_float() || !policy.input_ranges.contains_key(&port.name);
+                Known::within(Envelope::all(ty.shape.len(), cell), is_assumed.then_some(0))
             }
-            Some(_) if matches!(ty.dtype, DType::Int8 | DType::UInt8) => {
+            None if matches!(ty.dtype, DType::Int8 | DType::UInt8) => {
                 Known { depth: Some(0), ..Known::of_type(ty) }
             }
-            _ => Known::of_type(ty),
+            None => Known::of_type(ty),
         };
-        sizes.tensors[port.tensor.index()] = Size::of(known.envelope(), known.depth);
+        sizes.tensors[port.tensor.index()] = Size::of(&known);
         facts[port.tensor.index()] = Some(known.into());
     }
     for layer in &network.layers {
@@ -269,20 +341,25 @@ fn one_pass(
                 (LayerKind::Recurrence(_), _) if layer.inputs.get(1) == Some(&Some(id)) => {
                     operands.known(0).clone()
                 }
-                (LayerKind::Recurrence(_), Some(next)) => Known::within(
-                    operands
-                        .envelope(0)
-                        .zip(next.envelope(), |first, next| first.either(next).estimated_as(next)),
-                    operands.known(0).depth.max(next.depth),
-                ),
+                (LayerKind::Recurrence(_), Some(next)) => Known {
+                    is_unbounded: operands.known(0).is_unbounded || next.is_unbounded,
+                    ..Known::within(
+                        operands.envelope(0).zip(next.envelope(), |first, next| {
+                            first.either(next).estimated_as(next)
+                        }),
+                        operands.known(0).depth.max(next.depth),
+                    )
+                },
                 (LayerKind::Recurrence(_), None) => Known::of_type(operands.result),
                 _ if position > 0 => Known::of_type(operands.result),
                 _ => operands.result(),
             };
             if let LayerKind::Attention { .. } = layer.kind {
-                sizes.scores.insert(id, Size::of(&operands.scores(), operands.depth(0..2)));
+                let scores = Known::within(operands.scores(), operands.depth(0..2));
+                let is_unbounded = operands.reads_unbounded(0..2);
+                sizes.scores.insert(id, Size::of(&Known { is_unbounded, ..scores }));
             }
-            sizes.tensors[id.index()] = Size::of(known.envelope(), known.depth);
+            sizes.tensors[id.index()] = Size::of(&known);
             facts[id.index()] = Some(known.into());
         }
         // A recurrence's read of its next value is never counted, so that value's facts stay until

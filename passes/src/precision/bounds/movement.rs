@@ -68,7 +68,15 @@ impl Operands<'_> {
             }
             Scatter { .. } => Envelope::all(rank, x.whole().either(self.envelope(2).whole())),
             OneHot { .. } => Envelope::all(rank, self.envelope(1).whole()),
-            Select => self.envelope(1).zip(self.envelope(2), Cell::either),
+            Select => {
+                // PyTorch writes Softplus as a choice of `x` where that is large.
+                let level = self.known(0).exceeds.filter(|(x, _)| *x == self.id(1));
+                let level = level.map_or(f64::NEG_INFINITY, |(_, level)| level);
+                self.envelope(1).zip(self.envelope(2), |chosen, other| match chosen.high < level {
+                    true => other,
+                    false => Cell { low: chosen.low.max(level), ..chosen }.either(other),
+                })
+            }
             ConditionalOutput(_) => x.zip(self.envelope(1), Cell::either),
             Iterator { axis, .. } => {
                 with_axes(x.collapsed(|other| other == *axis), *axis..axis + 1, 0)

@@ -1,5 +1,11 @@
 //! How far two tensors are apart, and how far they may be.
 
+mod expected;
+mod parts;
+mod rows;
+#[cfg(test)]
+mod tests;
+
 use std::fmt;
 
 use serde::Serialize;
@@ -8,21 +14,20 @@ use trtforge_graph::{Model, Node};
 use trtforge_layers::TensorType;
 use trtforge_tensor::{DType, Tensor};
 
+use expected::gap;
+pub(crate) use expected::{Expected, UsualScales};
+pub(crate) use rows::{Ties, choosing_layers};
+
 const FLOAT32: f64 = 1e-3;
 /// For float16, and for TF32, which has as many digits.
 const FLOAT16: f64 = 1e-2;
 const BFLOAT16: f64 = 4e-2;
 const QUANTIZED: f64 = 5e-2;
 
-/// Sizes below this count as this, so that the last bit of a number near 1 never fails a result of zeros.
-const SMALLEST_SIZE: f64 = 1e-4;
-/// Values from this size on are judged by themselves, if they lie `FILL_GAP` times above all others.
-const SMALLEST_FILL: f64 = 64.0;
-const FILL_GAP: f64 = 24.0;
 /// An output that hardly varies is judged against this share of its size.
-pub(crate) const LEAST_SPREAD: f64 = 0.01;
-/// Fewer elements show little of how an output varies.
-const FEWEST_TO_CENTRE: usize = 16;
+const LEAST_SPREAD: f64 = 0.01;
+/// A budget holds for samples on average, and one input may be worse.
+const BUDGET_MARGIN: f64 = 2.0;
 /// Rounding numbers of ordinary size can leave this much where they cancel.
 const LARGEST_RESIDUE: f64 = 3e-5;
 
@@ -34,13 +39,8 @@ pub struct Tolerance {
     pub limit: f64,
     is_by_norm: bool,
     /// Whether the norm is taken about the mean, as for quantization's budget.
-    pub(crate) is_centred: bool,
+    is_centred: bool,
     pub(crate) is_quantized: bool,
-}
-
-/// Whether a magnitude is that of a mask's fill value, given the next smaller one.
-pub(crate) fn is_fill_beside(size: f64, smaller: f64) -> bool {
-    size >= SMALLEST_FILL && size >= smaller * FILL_GAP
 }
 
 fn limit_for(dtype: DType) -> f64 {
@@ -74,21 +74,63 @@ impl Tolerance {
         Self { limit: (self.limit / 10.0).max(limit_for(engine_type)), ..self }
     }
 
+    /// For an engine that is quantized within this budget.
+    pub(crate) fn with_budget(self, budget: f64) -> Self {
+        Self { limit: self.limit.max(budget * BUDGET_MARGIN), is_centred: true, ..self }
+    }
+
+    /// Codes and pixels that come from rounded numbers may be a step off. Other integers must be equal.
+    fn takes_as_numbers(self, dtype: DType) -> bool {
+        let most_bits = if self.is_quantized { 16 } else { 8 };
+        dtype.is_float() || (self.is_by_norm && dtype.is_integer() && dtype.bits() <= most_bits)
+    }
+
     /// How far `actual` is from `expected`.
     pub fn compare(&self, actual: &Tensor, expected: &Tensor) -> Difference {
+        let [actual, expected] = [actual, expected].map(std::slice::from_ref);
+        self.compare_all(actual, expected, (&[], &Vec::new())).remove(0)
+    }
+
+    /// How far each output is from the expected one. `ties` and `scales` may be empty.
+    pub(crate) fn compare_all(
+        &self,
+        actual: &[Tensor],
+        expected: &[Tensor],
+        (ties, scales): (&[Ties], &UsualScales),
+    ) -> Vec<Difference> {
+        let mut measure = Expected::new(expected, ties, *self, usize::MAX);
+        measure.use_scales(scales);
+        let pairs = || actual.iter().zip(expected);
+        let mut differences: Vec<_> = (pairs().zip(measure.errors_in_place(actual)))
+            .map(|((actual, expected), error)| self.difference(actual, expected, error))
+            .collect();
+        let types_agree = pairs().all(|(actual, expected)| actual.dtype() == expected.dtype());
+        if types_agree && !differences.iter().all(Difference::is_tolerated) {
+            for ((difference, error), output) in
+                differences.iter_mut().zip(measure.errors(actual)).zip(&measure.outputs)
+            {
+                let may_differ = output.ties != Ties::None || self.is_centred;
+                if !difference.is_tolerated() && may_differ && error <= self.limit {
+                    let excuse =
+                        if output.ties == Ties::None { Excuse::Budget } else { Excuse::Ties };
+                    *difference = Difference::Rounding(difference.clone().into(), excuse);
+                }
+            }
+        }
+        differences
+    }
+
+    fn difference(&self, actual: &Tensor, expected: &Tensor, error: f64) -> Difference {
         if (actual.dtype(), actual.shape()) != (expected.dtype(), expected.shape()) {
             return Difference::Type(
                 [actual, expected].map(|tensor| TensorType::of(tensor).to_string()),
             );
         }
-        let is_code = self.is_quantized
-            && (2..=16).contains(&expected.dtype().bits())
-            && expected.dtype() != DType::Bool;
         let total = expected.len();
         if total == 0 {
             return Difference::Nothing(Blank::Empty);
         }
-        if !expected.dtype().is_float() && !is_code {
+        if !self.takes_as_numbers(expected.dtype()) {
             let wrong =
                 actual.to_i64().iter().zip(&*expected.to_i64()).filter(|(a, b)| a != b).count();
             return match wrong == 0 && expected.bytes().iter().all(|&byte| byte == 0) {
@@ -96,67 +138,15 @@ impl Tolerance {
                 false => Difference::Integers { wrong, total },
             };
         }
-        let gap = |a: f64, b: f64| match a == b || (a.is_nan() && b.is_nan()) {
-            true => 0.0,
-            false => Some((a - b).abs()).filter(|gap| !gap.is_nan()).unwrap_or(f64::INFINITY),
-        };
         let (got, want) = (actual.to_f64(), expected.to_f64());
-        let elements = || {
-            got.iter().zip(&*want).map(|(&a, &b)| Element {
-                value: b,
-                size: b.abs(),
-                gap: gap(a, b),
-            })
-        };
-        let largest_gap = elements().map(|element| element.gap).fold(0.0, f64::max);
-        let mut finite: Vec<_> = elements().filter(|element| element.size.is_finite()).collect();
-        if finite.is_empty() && largest_gap == 0.0 {
-            return Difference::Nothing(Blank::NotFinite);
+        let largest_gap = got.iter().zip(&*want).map(|(&a, &b)| gap(a, b)).fold(0.0, f64::max);
+        let mut finite = want.iter().filter(|value| value.is_finite()).peekable();
+        match (largest_gap, finite.peek().is_some()) {
+            (0.0, false) => Difference::Nothing(Blank::NotFinite),
+            (0.0, _) if finite.all(|&value| value == 0.0) => Difference::Nothing(Blank::Zeros),
+            _ => Difference::Floats { error, largest_gap, limit: self.limit },
         }
-        if largest_gap == 0.0 && finite.iter().all(|element| element.size == 0.0) {
-            return Difference::Nothing(Blank::Zeros);
-        }
-        // A mask's fill values must not set the scale for the others, so they form groups of their own.
-        finite.sort_unstable_by(|a, b| a.size.total_cmp(&b.size));
-        let is_together = |a: &Element, b: &Element| {
-            is_code || !is_fill_beside(b.size, a.size) || (a.size == 0.0 && self.is_by_norm)
-        };
-        let error = finite.chunk_by(is_together).map(|group| self.error(group)).fold(0.0, f64::max);
-        let error = if largest_gap.is_finite() { error } else { f64::INFINITY };
-        Difference::Floats { error, largest_gap, limit: self.limit }
     }
-
-    /// `group` is sorted by size.
-    fn error(&self, group: &[Element]) -> f64 {
-        if self.is_by_norm {
-            let is_centred = self.is_centred && group.len() >= FEWEST_TO_CENTRE;
-            let mean =
-                group.iter().filter(|_| is_centred).map(|element| element.value).sum::<f64>()
-                    / group.len() as f64;
-            let root_mean_square = |of: &dyn Fn(&Element) -> f64| {
-                (group.iter().map(|element| of(element).powi(2)).sum::<f64>() / group.len() as f64)
-                    .sqrt()
-            };
-            return root_mean_square(&|element| element.gap)
-                / root_mean_square(&|element| element.value - mean)
-                    .max(mean.abs() * LEAST_SPREAD)
-                    .max(SMALLEST_SIZE);
-        }
-        let nonzero = &group[group.partition_point(|element| element.size == 0.0)..];
-        let median = nonzero.get(nonzero.len() / 2).map_or(0.0, |element| element.size);
-        group
-            .iter()
-            .map(|element| element.gap / (element.size + median).max(SMALLEST_SIZE))
-            .fold(0.0, f64::max)
-    }
-}
-
-struct Element {
-    /// The expected one.
-    value: f64,
-    /// Of the expected value.
-    size: f64,
-    gap: f64,
 }
 
 /// Why two equal tensors show nothing of how they were computed.
@@ -179,6 +169,10 @@ pub enum Excuse {
     Cancellation,
     /// Rounding to quantized steps adds up.
     Quantization,
+    /// Rows whose scores nearly tie have changed places, and agree once they are matched.
+    Ties,
+    /// The share of the integers that differ is within a quantization's budget.
+    Budget,
 }
 
 /// How far an output is from the expected one.
@@ -252,6 +246,15 @@ impl fmt::Display for Difference {
             Self::Rounding(difference, Excuse::Cancellation) => {
                 write!(f, "{difference}; that is rounding near zero")
             }
+            Self::Rounding(difference, Excuse::Ties) => {
+                write!(
+                    f,
+                    "{difference}; that comes from scores that nearly tie, and the rest agrees"
+                )
+            }
+            Self::Rounding(difference, Excuse::Budget) => {
+                write!(f, "{difference}; that is within the quantization's budget")
+            }
             Self::Rounding(difference, Excuse::Quantization) => {
                 write!(
                     f,
@@ -271,32 +274,4 @@ pub struct Comparison {
     pub outputs: Vec<(String, Difference)>,
     /// Why the reference takes no inputs at or near these shapes.
     pub skipped: Option<String>,
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn agrees(actual: &[f32], expected: &[f32]) -> bool {
-        let [actual, expected] = [actual, expected].map(|values| Tensor::vector(values.to_vec()));
-        Tolerance::of(&Model::default(), DType::Float32).compare(&actual, &expected).is_tolerated()
-    }
-
-    #[test]
-    fn special_values_must_match() {
-        assert!(agrees(&[f32::NAN, f32::INFINITY, 1.0001], &[f32::NAN, f32::INFINITY, 1.0]));
-        assert!(!agrees(&[f32::NAN], &[1.0]) && !agrees(&[1.0], &[f32::NAN]));
-        assert!(!agrees(&[f32::INFINITY], &[f32::NEG_INFINITY]) && !agrees(&[1.0], &[1.0, 1.0]));
-    }
-
-    #[test]
-    fn a_mask_excuses_no_other_element() {
-        for fill in [-1e30, -1e9, -1e4, -100.0] {
-            let masked = |last: f32| [fill, fill + 0.5, fill, fill - 1.0, 1.0, last];
-            assert!(!agrees(&masked(2.01), &masked(2.0)) && agrees(&masked(2.001), &masked(2.0)));
-            let [actual, expected] = [2.2, 2.0].map(|last| Tensor::vector(masked(last).to_vec()));
-            let by_norm = Tolerance::of(&Model::default(), DType::Float16);
-            assert!(!by_norm.compare(&actual, &expected).is_tolerated());
-        }
-    }
 }

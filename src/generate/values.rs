@@ -38,6 +38,10 @@ const LOOKUPS: [(&str, usize, usize); 7] = [
 /// The largest integer to give an input whose meaning is unknown.
 const LARGEST_INTEGER: i64 = 100;
 
+/// The most elements of a float input that holds settings, and the most channels of an image.
+const MOST_SETTINGS: usize = 4;
+const MOST_COLOURS: usize = 4;
+
 /// How varied the values are. A model may reject the first ones, or give NaN for them.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Style {
@@ -51,6 +55,9 @@ pub(crate) enum Style {
     Length(i64),
     /// Floats from 0.1 to 0.9, and integers that are 1.
     Positive,
+    /// What real inputs are likeliest to resemble. Images are smooth, a few floats are positive settings, and
+    /// one integer for each row is this length.
+    Typical(i64),
 }
 
 /// What the nodes do with the inputs.
@@ -129,6 +136,33 @@ fn padding_mask(shape: &[usize], rng: &mut fastrand::Rng) -> Vec<i64> {
     kept.flat_map(|kept| (0..width).map(move |place| i64::from(place < kept))).collect()
 }
 
+/// A plane with as much detail at each scale, as a photo has. White noise drives a trained network far
+/// beyond its usual values. From 0 to 1 is a usual range for an image whether it is normalized or not.
+fn clouds([height, width]: [usize; 2], rng: &mut fastrand::Rng) -> Vec<f32> {
+    let (mut plane, octaves) = (vec![0f32; height * width], height.max(width).ilog2().max(1));
+    for octave in 0..octaves {
+        let columns = (width >> octave) + 2;
+        let grid: Vec<_> =
+            (0..((height >> octave) + 2) * columns).map(|_| rng.f32() * 2.0 - 1.0).collect();
+        let place = |at: usize| (at >> octave, (at % (1 << octave)) as f32 / (1 << octave) as f32);
+        for (y, row) in plane.chunks_mut(width).enumerate() {
+            let (top, down) = place(y);
+            for (x, value) in row.iter_mut().enumerate() {
+                let (left, right) = place(x);
+                let along = |row: usize| {
+                    grid[row * columns + left] * (1.0 - right)
+                        + grid[row * columns + left + 1] * right
+                };
+                *value += along(top) * (1.0 - down) + along(top + 1) * down;
+            }
+        }
+    }
+    plane
+        .into_iter()
+        .map(|sum| (0.5 + sum / (octaves as f32).sqrt() / 2.0).clamp(0.0, 1.0))
+        .collect()
+}
+
 impl Uses {
     fn is_mask(input: &Input) -> bool {
         input.name.to_lowercase().contains("mask")
@@ -175,7 +209,28 @@ impl Uses {
                     .for_each(|number| *number = 1);
                 numbers
             }
-            (_, Some((_, largest)), Style::SmallIntegers) if self.is_free(id, input) => {
+            (_, Some((_, largest)), Style::Typical(length))
+                if self.is_free(id, input) && shape.len() < 2 =>
+            {
+                vec![length.min(largest); count]
+            }
+            (_, None, Style::Typical(_)) if count <= MOST_SETTINGS => {
+                return Tensor::from_f32(
+                    input.dtype,
+                    shape,
+                    (0..count).map(|_| 0.5 + rng.f32() / 2.0).collect(),
+                );
+            }
+            (_, None, Style::Typical(_))
+                if let &[_, ..=MOST_COLOURS, .., height, width] = shape =>
+            {
+                let planes =
+                    (0..count / (height * width)).flat_map(|_| clouds([height, width], rng));
+                return Tensor::from_f32(input.dtype, shape, planes.collect());
+            }
+            (_, Some((_, largest)), Style::SmallIntegers | Style::Typical(_))
+                if self.is_free(id, input) =>
+            {
                 between(1, largest.min(3))
             }
             (_, Some((_, largest)), Style::Length(length)) if self.is_free(id, input) => {

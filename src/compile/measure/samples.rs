@@ -1,4 +1,4 @@
-//! Divides the calibration samples into those that are fitted and those that are set aside.
+//! Reads a user's samples, and for quantization sets some aside.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -18,13 +18,15 @@ const MOST_SET_ASIDE: usize = 16;
 const MOST_ROWS: usize = 16;
 
 pub(crate) struct Samples {
-    /// Those that decide ranges and weights.
-    pub fitted: Vec<Sample>,
-    /// In memory, since each trial runs them, and so does `verify` later.
-    pub set_aside: Vec<Sample>,
+    pub all: Vec<Sample>,
+    /// The indices of those that decide no weights, and only measure the error. They are in memory, since
+    /// each trial runs them, and so does `verify` later.
+    pub set_aside: Vec<usize>,
     pub files: Arc<SampleFiles>,
-    /// The shapes that they have. So calibration does not depend on the engine's own ranges.
+    /// The shapes that they have.
     pub profiles: Profiles,
+    /// Whether the engine's own ranges hold them all.
+    pub fit_engine: bool,
     /// Of their contents.
     pub hash: blake3::Hash,
 }
@@ -48,15 +50,17 @@ impl Samples {
     /// `has_batch_axis` is asked about the samples' profile with any smaller first dimension.
     pub fn scan(
         place: &Path,
-        model: &Model,
-        engine: &Profile,
+        (model, engine): (&Model, &Profiles),
+        sets_aside: bool,
         observer: &dyn Observer,
         has_batch_axis: impl FnOnce(&Profiles) -> bool,
     ) -> Result<Self> {
+        let mut fit_engine = true;
         let (mut span, mut found, mut hasher) =
             (None::<Profile>, Vec::new(), blake3::Hasher::new());
-        let files = SampleFiles::scan(place, (model, engine), observer, |sample, inputs| {
-            let own = sample.blame(profile_of(model, engine, &inputs))?;
+        let files = SampleFiles::scan(place, (model, &engine.span), observer, |sample, inputs| {
+            let own = sample.blame(profile_of(model, &engine.span, &inputs))?;
+            fit_engine &= engine.fit(&inputs).is_ok();
             for tensor in sample.blame(own.fit(&inputs))? {
                 hasher.update(format!("{:?}", tensor.shape()).as_bytes()).update(tensor.bytes());
             }
@@ -78,8 +82,9 @@ impl Samples {
             }
         }
         let in_pieces = Profiles::from(in_pieces);
-        let (is_split, fewest_pieces) =
-            (has_batch_axis(&in_pieces), if found.len() == 1 { ONE_IN } else { 1 });
+        let is_large = found.iter().any(|(_, rows)| *rows > MOST_ROWS);
+        let is_split = (sets_aside || is_large) && has_batch_axis(&in_pieces);
+        let fewest_pieces = if sets_aside && found.len() == 1 { ONE_IN } else { 1 };
         let pieces = |(sample, rows): (Sample, usize)| -> Vec<_> {
             if !is_split {
                 return vec![sample];
@@ -92,8 +97,8 @@ impl Samples {
             };
             (0..count).map(piece).collect()
         };
-        let all: Vec<_> = found.into_iter().flat_map(pieces).collect();
-        if all.len() < 2 {
+        let mut all: Vec<_> = found.into_iter().flat_map(pieces).collect();
+        if all.len() < 2 && sets_aside {
             bad_inputs!(
                 "{} is one sample, and quantization needs at least two, since it sets some aside to measure the error",
                 place.display()
@@ -101,14 +106,17 @@ impl Samples {
         }
         // Samples may be sorted by kind, so those set aside are spread evenly.
         let (total, count) = (all.len(), (all.len() / ONE_IN).clamp(1, MOST_SET_ASIDE));
-        let (mut fitted, mut set_aside) = (Vec::new(), Vec::new());
-        for (at, sample) in all.into_iter().enumerate() {
-            match (at + 1) * count / total > at * count / total {
-                true => set_aside.push(sample.in_memory()?),
-                false => fitted.push(sample),
-            }
+        let is_set_aside = |at: &usize| sets_aside && (at + 1) * count / total > at * count / total;
+        let set_aside: Vec<_> = (0..total).filter(is_set_aside).collect();
+        for &at in &set_aside {
+            all[at] = all[at].in_memory()?;
+        }
+        if is_split && !sets_aside {
+            fit_engine = all
+                .iter()
+                .all(|piece| piece.read().is_ok_and(|inputs| engine.fit(&inputs).is_ok()));
         }
         let profiles = if is_split { in_pieces } else { whole.into() };
-        Ok(Self { fitted, set_aside, files, profiles, hash: hasher.finalize() })
+        Ok(Self { all, set_aside, files, profiles, fit_engine, hash: hasher.finalize() })
     }
 }

@@ -2,15 +2,22 @@
 //!
 //! Only the reference knows which those are, so each guess is tried on it.
 
+mod dimensions;
+mod values;
+
 use std::collections::VecDeque;
 
 use trtforge_graph::Model;
+use trtforge_layers::Assumptions;
 use trtforge_tensor::{DType, Tensor};
 
-use super::dimensions::{Corner, Dimensions, Guess, Point};
-use super::values::{Style, Uses, uses};
-use crate::onnx_runtime::OrtModel;
-use crate::{Error, Profile};
+use crate::{Error, Profile, Result};
+pub(crate) use dimensions::Corner;
+use dimensions::{Dimensions, Guess, Point};
+use values::{Style, Uses, uses};
+
+/// Runs the model, and gives those of its outputs that are tensors of numbers.
+pub type Reference<'r> = &'r mut dyn FnMut(&[Tensor]) -> Result<Vec<Option<Tensor>>>;
 
 /// With fewer sets, single integers and booleans would take too few values.
 const FEWEST_SETS_FOR_INTEGERS: usize = 4;
@@ -33,7 +40,9 @@ pub enum Generated {
 pub struct Generator<'g> {
     model: &'g Model,
     profile: &'g Profile,
-    reference: &'g mut OrtModel,
+    reference: Reference<'g>,
+    /// The ranges that some inputs must stay within.
+    assumptions: Vec<&'g Assumptions>,
     uses: Uses,
     dimensions: Dimensions<'g>,
     /// The guess that the reference accepted last comes first.
@@ -48,7 +57,7 @@ impl<'g> Generator<'g> {
     pub fn new(
         model: &'g Model,
         profile: &'g Profile,
-        reference: &'g mut OrtModel,
+        reference: Reference<'g>,
         seed: u64,
     ) -> Self {
         let (uses, dimensions) = (uses(model), Dimensions::of(profile));
@@ -61,6 +70,7 @@ impl<'g> Generator<'g> {
             guesses: dimensions.guesses(),
             corners: corners.into_iter().cycle().take(count).collect(),
             visited: Vec::new(),
+            assumptions: Vec::new(),
             rng: fastrand::Rng::with_seed(seed),
             model,
             profile,
@@ -71,17 +81,27 @@ impl<'g> Generator<'g> {
         }
     }
 
+    /// Keeps the inputs within these ranges.
+    pub(crate) fn within(self, assumptions: impl IntoIterator<Item = &'g Assumptions>) -> Self {
+        Self { assumptions: assumptions.into_iter().collect(), ..self }
+    }
+
     fn attempt(&mut self, point: &Point, style: Style) -> Generated {
         // False, true, true, false: each value meets both ends of a single range.
         let flag = self.visited.len().div_ceil(2) % 2 == 1;
         let inputs = self.model.graph.inputs.iter().zip(&self.profile.inputs).zip(point);
         let inputs: Vec<_> = inputs
             .map(|((&id, input), (shape, values))| match values.is_empty() {
-                true => self.uses.values((id, input), shape, (style, flag), &mut self.rng),
+                true => {
+                    let tensor = self.uses.values((id, input), shape, (style, flag), &mut self.rng);
+                    self.assumptions
+                        .iter()
+                        .fold(tensor, |tensor, all| all.fitted(&input.name, tensor))
+                }
                 false => Tensor::from_i64(input.dtype, shape, values.clone()),
             })
             .collect();
-        match self.reference.run(&inputs) {
+        match (self.reference)(&inputs) {
             Ok(outputs) => Generated::Accepted { inputs, outputs },
             Err(error) => Generated::Rejected {
                 shapes: point.iter().map(|(shape, _)| shape.clone()).collect(),
@@ -92,14 +112,6 @@ impl<'g> Generator<'g> {
 
     /// Picks the most varied style of values that leaves no more outputs blank than `safe` does.
     fn best_values(&mut self, point: &Point, safe: Generated) -> Generated {
-        // Outputs that are all NaN, and then those that are all zeros.
-        let blanks = |generated: &Generated| {
-            let Generated::Accepted { outputs, .. } = generated else { return [usize::MAX; 2] };
-            [f32::is_finite, |number: f32| number.is_finite() && number != 0.0].map(|is_shown| {
-                let lacks = |output: &&Tensor| !output.to_f32().iter().copied().any(is_shown);
-                outputs.iter().flatten().filter(lacks).count()
-            })
-        };
         let mut best = safe;
         let bolder_styles: &[_] =
             if self.has_integers { &[Style::Signed, Style::SmallIntegers] } else { &[] };
@@ -123,13 +135,29 @@ impl<'g> Generator<'g> {
     }
 
     /// `None` if the corner leads to a point that another one has covered.
-    fn at(&mut self, corner: Corner) -> Option<Generated> {
+    pub(crate) fn at(&mut self, corner: Corner) -> Option<Generated> {
         let (mut tried, mut first_rejection) = (Vec::new(), None);
         for index in 0..self.guesses.len() {
             let point = self.dimensions.point(corner, &self.guesses[index]);
             let Some(point) = point.filter(|point| !tried.contains(point)) else { continue };
-            if self.visited.contains(&point) && !self.has_integers {
+            if self.visited.contains(&point)
+                && !self.has_integers
+                && !matches!(corner, Corner::Small { .. })
+            {
                 return None;
+            }
+            if let Corner::Small { .. } = corner {
+                let longest = point
+                    .iter()
+                    .flat_map(|(shape, _)| shape.last())
+                    .max()
+                    .map_or(1, |&length| length as i64);
+                let typical = self.attempt(&point, Style::Typical(longest));
+                if blanks(&typical)[0] == 0 {
+                    self.guesses[..=index].rotate_right(1);
+                    self.visited.push(point);
+                    return Some(typical);
+                }
             }
             match self.attempt(&point, Style::Ones) {
                 rejected @ Generated::Rejected { .. } => {
@@ -146,6 +174,15 @@ impl<'g> Generator<'g> {
         }
         first_rejection
     }
+}
+
+/// How many outputs are all NaN, and how many are all zeros.
+fn blanks(generated: &Generated) -> [usize; 2] {
+    let Generated::Accepted { outputs, .. } = generated else { return [usize::MAX; 2] };
+    [f32::is_finite, |number: f32| number.is_finite() && number != 0.0].map(|is_shown| {
+        let lacks = |output: &&Tensor| !output.to_f32().iter().copied().any(is_shown);
+        outputs.iter().flatten().filter(lacks).count()
+    })
 }
 
 impl Iterator for Generator<'_> {

@@ -9,6 +9,16 @@ const MOST_VARIABLES: usize = 8;
 struct Variable {
     name: Option<String>,
     range: Range<i64>,
+    role: Role,
+}
+
+#[derive(Clone, Copy)]
+enum Role {
+    Batch,
+    /// An axis of an integer input, where each element stands for much work.
+    Tokens,
+    Other,
+    Value,
 }
 
 /// A variable that is the sum of others and a number.
@@ -27,12 +37,18 @@ pub(crate) struct Guess {
     relations: Vec<Relation>,
 }
 
-/// Which variables are at their MAX.
+/// Which variables are at their MAX, or how small they are.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Corner {
     All(bool),
     /// Those whose number has this bit set, or cleared. Any two differ in some bit.
     Mixed(u32, bool),
+    /// As near as the ranges allow to this batch and this many tokens. An image or a signal gets four times that.
+    Small {
+        batch: i64,
+        tokens: i64,
+    },
+    Opt,
 }
 
 /// For each input, its shape and, if it decides shapes, its elements.
@@ -47,11 +63,20 @@ pub(crate) struct Dimensions<'p> {
 impl<'p> Dimensions<'p> {
     pub fn of(profile: &'p Profile) -> Self {
         let slots = profile.inputs.iter().flat_map(|input| {
-            let axes = input.dims.iter().map(|dim| Variable {
+            let axes = input.dims.iter().enumerate().map(|(axis, dim)| Variable {
                 name: dim.name.clone(),
                 range: dim.range.map(|&end| end as i64),
+                role: match axis {
+                    0 if input.dims.len() > 1 => Role::Batch,
+                    _ if input.dtype.is_float() => Role::Other,
+                    _ => Role::Tokens,
+                },
             });
-            axes.chain(input.values.iter().map(|&range| Variable { name: None, range }))
+            axes.chain(input.values.iter().map(|&range| Variable {
+                name: None,
+                range,
+                role: Role::Value,
+            }))
         });
         Self { profile, slots: slots.collect() }
     }
@@ -137,11 +162,16 @@ impl<'p> Dimensions<'p> {
     pub fn point(&self, corner: Corner, guess: &Guess) -> Option<Point> {
         let mut numbers: Vec<_> = self.slots.iter().map(|variable| variable.range.min).collect();
         for (number, slot) in self.variables(guess.ties_equal_ranges).into_iter().enumerate() {
-            let is_max = match corner {
-                Corner::All(is_max) => is_max,
-                Corner::Mixed(bit, is_set) => (number >> bit & 1 == 1) == is_set,
+            let Variable { range: Range { min, opt, max }, role, .. } = self.slots[slot];
+            numbers[slot] = match (corner, role) {
+                (Corner::All(true), _) => max,
+                (Corner::Mixed(bit, is_set), _) if (number >> bit & 1 == 1) == is_set => max,
+                (Corner::All(_) | Corner::Mixed(..), _) => min,
+                (Corner::Small { batch, .. }, Role::Batch) => batch.clamp(min, max),
+                (Corner::Small { tokens, .. }, Role::Tokens) => tokens.clamp(min, max),
+                (Corner::Small { tokens, .. }, Role::Other) => (4 * tokens).clamp(min, max),
+                (Corner::Small { .. }, Role::Value) | (Corner::Opt, _) => opt,
             };
-            numbers[slot] = if is_max { self.slots[slot].range.max } else { numbers[slot] };
         }
         for Relation { sum, terms, offset } in &guess.relations {
             let total = |numbers: &[i64]| {

@@ -1,0 +1,118 @@
+//! The largest values that samples give each input and node.
+
+use std::collections::{HashMap, HashSet};
+
+use serde::{Deserialize, Serialize};
+use trtforge_layers::{LayerKind, Network, TensorId};
+use trtforge_passes::precision::{Samples, largest_finite};
+use trtforge_tensor::{DType, Tensor};
+
+use crate::partition::Partition;
+
+/// The ranges that samples had on one recognised model.
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Ranges {
+    samples: Samples,
+    /// See [`arithmetic_layers`].
+    layer_counts: HashMap<String, usize>,
+}
+
+/// For each of [`Samples::key`], how many layers compute float32 values.
+fn arithmetic_layers(partition: &Partition) -> HashMap<String, usize> {
+    let mut counts = HashMap::new();
+    for network in partition.segments.iter().map(|segment| &segment.network) {
+        let computes = |kind: &LayerKind| {
+            !matches!(kind, LayerKind::Constant(_) | LayerKind::Shuffle(_) | LayerKind::Slice(_))
+        };
+        for layer in network.layers.iter().filter(|layer| computes(&layer.kind)) {
+            let is_float = layer.outputs.iter().any(|&id| network[id].dtype == DType::Float32);
+            *counts.entry(Samples::key(layer)).or_default() += usize::from(is_float);
+        }
+    }
+    counts
+}
+
+impl Ranges {
+    pub fn new(samples: Samples, measured: &Partition) -> Self {
+        Self { samples, layer_counts: arithmetic_layers(measured) }
+    }
+
+    /// Those that hold for the model at other shapes. A node that has more layers there has values that
+    /// were not seen.
+    pub fn on(&self, recognised: &Partition) -> Samples {
+        let (mut samples, counts) = (self.samples.clone(), arithmetic_layers(recognised));
+        samples.layers.retain(|key, _| counts.get(key) <= self.layer_counts.get(key));
+        samples
+    }
+}
+
+/// Watches one run of a float32 network.
+pub(super) struct Meter<'n> {
+    network: &'n Network,
+    /// Constants are judged by their own values.
+    constants: HashSet<TensorId>,
+    /// `None` in a branch that is not taken.
+    largest: Vec<Option<f32>>,
+    /// For the queries and keys of attention layers, the largest length of one.
+    lengths: HashMap<TensorId, f32>,
+}
+
+impl<'n> Meter<'n> {
+    pub fn new(network: &'n Network) -> Self {
+        let layers = || network.layers.iter();
+        let constants = layers()
+            .filter(|layer| layer.inputs.is_empty())
+            .flat_map(|layer| layer.outputs.clone());
+        let attentions = layers().filter(|layer| matches!(layer.kind, LayerKind::Attention { .. }));
+        let lengths = attentions.flat_map(|layer| layer.operands().take(2)).map(|id| (id, 0.0));
+        Self {
+            network,
+            constants: constants.collect(),
+            largest: vec![None; network.tensors.len()],
+            lengths: lengths.collect(),
+        }
+    }
+
+    pub fn see(&mut self, id: TensorId, tensor: &Tensor) {
+        if !self.constants.contains(&id) {
+            let largest = self.largest[id.index()].get_or_insert(0.0);
+            *largest = largest.max(largest_finite(tensor));
+        }
+        if let Some(longest) = self.lengths.get_mut(&id) {
+            let length = |row: &[f32]| row.iter().map(|x| x * x).sum::<f32>().sqrt();
+            *longest = tensor
+                .to_f32()
+                .chunks(tensor.shape()[3].max(1))
+                .map(length)
+                .fold(*longest, f32::max);
+        }
+    }
+
+    pub fn add_to(self, samples: &mut Samples) {
+        let record = |sizes: &mut HashMap<String, f32>, name: &str, value: Option<f32>| {
+            if let Some(value) = value {
+                sizes
+                    .entry(name.into())
+                    .and_modify(|size| *size = size.max(value))
+                    .or_insert(value);
+            }
+        };
+        for port in &self.network.inputs {
+            record(&mut samples.inputs, &port.name, self.largest[port.tensor.index()]);
+        }
+        for layer in self.network.layers.iter().filter(|layer| !layer.inputs.is_empty()) {
+            let key = Samples::key(layer);
+            for id in &layer.outputs {
+                record(&mut samples.layers, &key, self.largest[id.index()]);
+            }
+            if matches!(layer.kind, LayerKind::Attention { .. }) {
+                let bound = layer.operands().take(2).map(|id| self.lengths[&id]).product();
+                record(
+                    &mut samples.scores,
+                    &key,
+                    self.largest[layer.outputs[0].index()].map(|_| bound),
+                );
+            }
+        }
+    }
+}

@@ -1,0 +1,149 @@
+//! Checks a model's 16-bit form against its float32 one, and widens the nodes at fault.
+
+use std::collections::HashSet;
+
+use trtforge_passes::precision::TypePlan;
+
+use super::harm::{fewest, harms};
+use super::trials::Trials;
+use crate::partition::Partition;
+use crate::{Error, Result};
+
+/// The shares of the tolerance that an error may reach. Other inputs differ more from generated ones
+/// than from samples.
+const OF_SAMPLES: f64 = 0.8;
+const OF_GENERATED: f64 = 0.6;
+/// After a failure on generated inputs, up to this cost more is spent to bring the error down to this share, or
+/// to this many times the least that the cost allows.
+const COST_FOR_AIM: f64 = 0.04;
+const AIM: f64 = 0.1;
+const NEAR_ENOUGH: f64 = 1.1;
+/// The work to spend on one search for the nodes at fault, and the trials that it then takes.
+const SEARCH_WORK: usize = 1 << 33;
+const TRIALS: [usize; 2] = [32, 256];
+const FIRST_RUNS: usize = 8;
+/// What widening all the other layers costs, beside widening all matmuls and convolutions.
+const COST_OF_OTHERS: f64 = 0.05;
+
+pub(crate) struct Widener<'w> {
+    pub trials: &'w Trials<'w>,
+    /// One for each segment.
+    pub types: &'w [TypePlan],
+    /// The samples that must pass.
+    pub samples: &'w [usize],
+    pub limit: f64,
+}
+
+fn worst(errors: impl IntoIterator<Item = f64>) -> f64 {
+    errors.into_iter().fold(0.0, f64::max)
+}
+
+impl Widener<'_> {
+    fn varied(
+        &self,
+        vary: impl Fn(&TypePlan, &trtforge_layers::Network) -> TypePlan,
+    ) -> Vec<TypePlan> {
+        let pairs = self.types.iter().zip(&self.trials.float.segments);
+        pairs.map(|(types, segment)| vary(types, &segment.network)).collect()
+    }
+
+    /// The networks that would be built, after all their stages.
+    fn finished(&self, types: &[TypePlan]) -> Result<Partition> {
+        Ok(self.trials.conversion.finish(self.trials.float, types, None)?.0)
+    }
+
+    fn errors(&self, widened: &HashSet<String>, samples: &[usize]) -> Result<Vec<f64>> {
+        let reduced =
+            self.finished(&self.varied(|types, network| types.widened(network, widened)))?;
+        samples.iter().map(|&at| self.trials.errors(&reduced, at).map(worst)).collect()
+    }
+
+    /// The nodes to keep in float32, and the worst error of a sample that is then left.
+    pub fn run(&self) -> Result<(HashSet<String>, f64)> {
+        let share = if self.trials.are_generated { OF_GENERATED } else { OF_SAMPLES };
+        let (limit, mut widened, mut failed) = (self.limit, HashSet::new(), Vec::new());
+        loop {
+            let errors = self.errors(&widened, self.samples)?;
+            let pairs = self.samples.iter().copied().zip(errors);
+            let (sample, error) =
+                pairs.max_by(|a, b| a.1.total_cmp(&b.1)).expect("there is a sample");
+            tracing::debug!(widened = widened.len(), error, "check of 16 bits");
+            if error <= limit * share {
+                return Ok((widened, error));
+            }
+            let suspects = self.suspects(&widened, sample)?;
+            if suspects.is_empty() {
+                // What is left with every layer in float32 comes from the inputs' and outputs' types, or
+                // else is as far as two float32 results lie apart.
+                let settings = &self.trials.conversion.compiler.settings;
+                return match error > limit
+                    && (settings.half.inputs_and_outputs || !settings.port_types.is_empty())
+                {
+                    true => Err(Error::PortsTooNarrow { error, limit }),
+                    false => Ok((widened, error)),
+                };
+            }
+            failed.push(sample);
+            let with = |count: usize| {
+                widened
+                    .iter()
+                    .chain(suspects[..count].iter().map(|(node, _)| node))
+                    .cloned()
+                    .collect::<HashSet<_>>()
+            };
+            let error_with = |count| self.errors(&with(count), &failed).map(worst);
+            let mut count =
+                fewest(1..suspects.len(), |count| Ok(error_with(count)? <= limit * share))?;
+            // A model that has proved sensitive may be more so on real inputs, so what is cheap is widened too.
+            if self.trials.are_generated {
+                let costs = suspects[count..].iter().scan(0.0, |sum, (_, cost)| {
+                    *sum += cost;
+                    Some(*sum)
+                });
+                let cheap = count + costs.take_while(|&sum| sum <= COST_FOR_AIM).count();
+                let aim = (error_with(cheap)? * NEAR_ENOUGH).clamp(limit * AIM, limit * share);
+                count = fewest(count..cheap, |count| Ok(error_with(count)? <= aim))?;
+            }
+            widened = with(count);
+        }
+    }
+
+    /// The nodes that are still in 16 bits, each with what widening it costs. Those that do the most harm for
+    /// their cost come first.
+    fn suspects(&self, widened: &HashSet<String>, sample: usize) -> Result<Vec<(String, f64)>> {
+        let (segments, mut seen) = (&self.trials.float.segments, HashSet::new());
+        let types = self.varied(|types, network| types.widened(network, widened));
+        let nodes = types
+            .iter()
+            .zip(segments)
+            .flat_map(|(types, segment)| types.narrow_nodes(&segment.network));
+        let nodes: Vec<_> = nodes.filter(|node| seen.insert(*node)).collect();
+        let most_trials = (SEARCH_WORK / self.trials.work()).clamp(TRIALS[0], TRIALS[1]);
+        let mut phase = self.trials.phase("Finding the layers that need float32", most_trials);
+        let harms = harms(nodes.len(), [FIRST_RUNS, most_trials], |runs| {
+            let harm = |run: &std::ops::Range<usize>| {
+                let narrow = nodes[run.clone()].iter().copied().collect();
+                let reduced =
+                    self.finished(&self.varied(|types, network| types.only(network, &narrow)))?;
+                let error = worst(self.trials.errors(&reduced, sample)?);
+                tracing::debug!(
+                    first = nodes[run.start],
+                    count = run.len(),
+                    error,
+                    "harm of 16 bits"
+                );
+                phase.advance().map(|()| error.min(1e3).powi(2))
+            };
+            runs.iter().map(harm).collect()
+        })?;
+        let flops = self.trials.flops.borrow();
+        let all_flops = flops.values().sum::<f64>().max(1.0);
+        let cost = |node: &str| {
+            flops.get(node).unwrap_or(&0.0) / all_flops + COST_OF_OTHERS / nodes.len() as f64
+        };
+        let mut gains: Vec<_> =
+            nodes.iter().zip(harms).map(|(node, harm)| (harm / cost(node), *node)).collect();
+        gains.sort_by(|a, b| b.0.total_cmp(&a.0));
+        Ok(gains.into_iter().map(|(_, node)| (node.to_owned(), cost(node))).collect())
+    }
+}

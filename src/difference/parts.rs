@@ -1,0 +1,95 @@
+//! Divides an output into parts that differ in scale, so that the large ones hide no error in the small.
+
+/// Values from this size on are a part of their own, if they lie `SIZE_GAP` times above all others. So are
+/// a mask's fill values, which are then judged like any others.
+const LARGE: f64 = 64.0;
+const SIZE_GAP: f64 = 24.0;
+/// Channels are told apart if both their sizes and their spreads differ by this factor.
+const CHANNEL_GAP: f64 = 8.0;
+/// Fewer elements that are not 0 do not show a channel's scale.
+const FEWEST_IN_CHANNEL: f64 = 6.0;
+/// A channel that varies by less than this share of its size may be small by chance.
+const LEAST_VARIATION: f64 = 1e-4;
+
+/// The count, the sum and the sum of squares of some numbers.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Moments([f64; 3]);
+
+impl Moments {
+    pub fn add(&mut self, x: f64) {
+        self.0 = [self.0[0] + 1.0, self.0[1] + x, self.0[2] + x * x];
+    }
+
+    pub fn count(self) -> f64 {
+        self.0[0]
+    }
+
+    /// The root mean square.
+    pub fn size(self) -> f64 {
+        (self.0[2] / self.0[0].max(1.0)).sqrt()
+    }
+
+    /// The standard deviation.
+    pub fn spread(self) -> f64 {
+        (self.size().powi(2) - (self.0[1] / self.0[0].max(1.0)).powi(2)).max(0.0).sqrt()
+    }
+}
+
+/// The positions of the finite elements, in parts that are not empty.
+pub(super) fn parts(values: &[f64], shape: &[usize]) -> Vec<Vec<usize>> {
+    let finite = (0..values.len()).filter(|&at| values[at].is_finite()).collect();
+    let (mut pending, mut whole): (Vec<Vec<usize>>, _) = (vec![finite], Vec::new());
+    while let Some(part) = pending.pop() {
+        // Probabilities have one scale, however small most of them are.
+        let are_probabilities = part.iter().all(|&at| (0.0..=1.0).contains(&values[at]));
+        let by_channel =
+            || (0..shape.len()).find_map(|axis| by_channel(values, &part, shape, axis));
+        match (!are_probabilities).then(|| by_size(values, &part).or_else(by_channel)).flatten() {
+            Some((small, large)) => pending.extend([small, large]),
+            None => whole.extend((!part.is_empty()).then_some(part)),
+        }
+    }
+    whole
+}
+
+type Halves = (Vec<usize>, Vec<usize>);
+
+/// Splits at the lowest gap in the sizes. Zeros stay with the smallest values.
+fn by_size(values: &[f64], part: &[usize]) -> Option<Halves> {
+    // The least and the greatest size for each exponent. A gap is wider than one.
+    let mut binades = vec![[f64::INFINITY, 0.0]; 1 << 11];
+    for size in part.iter().map(|&at| values[at].abs()).filter(|&size| size > 0.0) {
+        let [least, greatest] = &mut binades[(size.to_bits() >> 52) as usize];
+        (*least, *greatest) = (least.min(size), size.max(*greatest));
+    }
+    binades.retain(|[_, greatest]| *greatest > 0.0);
+    let is_gap = |pair: &&[[f64; 2]]| pair[1][0] >= LARGE.max(pair[0][1] * SIZE_GAP);
+    let least_large = binades.windows(2).find(is_gap)?[1][0];
+    Some(part.iter().partition(|&&at| values[at].abs() < least_large))
+}
+
+/// Splits at the highest gap in the scales of the channels along an axis.
+fn by_channel(values: &[f64], part: &[usize], shape: &[usize], axis: usize) -> Option<Halves> {
+    let (length, step) = (shape[axis], shape[axis + 1..].iter().product::<usize>());
+    if length < 2 || (values.len() as f64) < length as f64 * FEWEST_IN_CHANNEL {
+        return None;
+    }
+    let mut channels = vec![Moments::default(); length];
+    for &at in part.iter().filter(|&&at| values[at] != 0.0) {
+        channels[at / step % length].add(values[at]);
+    }
+    let shows_scale = |channel: &Moments| {
+        channel.count() >= FEWEST_IN_CHANNEL && channel.spread() > channel.size() * LEAST_VARIATION
+    };
+    let mut known: Vec<_> = channels.iter().copied().filter(shows_scale).collect();
+    known.sort_by(|a, b| b.size().total_cmp(&a.size()));
+    let is_gap = |pair: &&[Moments]| {
+        pair[0].size() >= pair[1].size() * CHANNEL_GAP
+            && pair[0].spread() >= pair[1].spread() * CHANNEL_GAP
+    };
+    let largest_small = known.windows(2).find(is_gap)?[1].size();
+    // A channel of a few or of equal values goes with the small ones only if some of those are its size.
+    let smallest = known[known.len() - 1].size();
+    let is_small = |channel: &Moments| (smallest..=largest_small).contains(&channel.size());
+    Some(part.iter().partition(|&&at| is_small(&channels[at / step % length])))
+}
