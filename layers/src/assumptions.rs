@@ -72,20 +72,23 @@ impl ValueRange {
     }
 
     fn fitted(&self, tensor: &Tensor) -> Tensor {
-        let fit = |&value: &f64| match tensor.dtype().is_float() {
-            true if self.low < 0.0 && self.high > 0.0 => {
-                value * if value < 0.0 { -self.low } else { self.high }.min(1.0)
+        let values = tensor.to_f64();
+        let fit = |&value: &f64| {
+            // Floats keep their distance from the point of the range that is nearest to 0, as far as it has room.
+            let centre = 0f64.clamp(self.low, self.high);
+            let is_below = centre == self.high || (value < 0.0 && centre > self.low);
+            let room = if is_below { self.low - centre } else { self.high - centre };
+            match tensor.dtype().is_float() {
+                true => centre + (value.abs() * room.abs().min(1.0)).min(room.abs()).copysign(room),
+                false => value.min(self.high.floor()).max(self.low.ceil()),
             }
-            true if self.low >= 0.0 => self.low + value.abs() * (self.high - self.low).min(1.0),
-            true => self.high - value.abs() * (self.high - self.low).min(1.0),
-            false => value.min(self.high.floor()).max(self.low.ceil()),
         };
-        Tensor::new(tensor.shape(), tensor.to_f64().iter().map(fit).collect()).cast(tensor.dtype())
+        Tensor::new(tensor.shape(), values.iter().map(fit).collect()).cast(tensor.dtype())
     }
 }
 
 impl Assumptions {
-    /// Brings a made-up tensor for an input, whose floats lie from -1 to 1, into the input's range.
+    /// Brings a made-up tensor for an input into the input's range.
     pub fn fitted(&self, name: &str, tensor: Tensor) -> Tensor {
         self.inputs.get(name).map_or(tensor.clone(), |range| range.fitted(&tensor))
     }

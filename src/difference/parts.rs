@@ -1,13 +1,15 @@
 //! Divides an output into parts that differ in scale, so that the large ones hide no error in the small.
 
-/// Values from this size on are a part of their own, if they lie `SIZE_GAP` times above all others. So are
-/// a mask's fill values, which are then judged like any others.
+/// Values of about one size from this one on are a part of their own, if they lie `SIZE_GAP` times above all
+/// others. So are a mask's fill values, which are then judged like any others.
 const LARGE: f64 = 64.0;
 const SIZE_GAP: f64 = 24.0;
 /// Channels are told apart if both their sizes and their spreads differ by this factor.
 const CHANNEL_GAP: f64 = 8.0;
 /// Fewer elements that are not 0 do not show a channel's scale.
 const FEWEST_IN_CHANNEL: f64 = 6.0;
+/// One channel of fewer elements may be small by chance, so it takes the square of that factor.
+const FEWEST_ALONE: f64 = 16.0;
 /// A channel that varies by less than this share of its size may be small by chance.
 const LEAST_VARIATION: f64 = 1e-4;
 
@@ -63,8 +65,10 @@ fn by_size(values: &[f64], part: &[usize]) -> Option<Halves> {
         (*least, *greatest) = (least.min(size), size.max(*greatest));
     }
     binades.retain(|[_, greatest]| *greatest > 0.0);
-    let is_gap = |pair: &&[[f64; 2]]| pair[1][0] >= LARGE.max(pair[0][1] * SIZE_GAP);
-    let least_large = binades.windows(2).find(is_gap)?[1][0];
+    let runs = binades.chunk_by(|below, above| above[0] < LARGE.max(below[1] * SIZE_GAP));
+    // Values of all sizes leave a gap near 0 by chance.
+    let is_narrow = |run: &&[[f64; 2]]| run[run.len() - 1][1] <= run[0][0] * SIZE_GAP;
+    let least_large = runs.skip(1).find(is_narrow)?[0][0];
     Some(part.iter().partition(|&&at| values[at].abs() < least_large))
 }
 
@@ -83,11 +87,13 @@ fn by_channel(values: &[f64], part: &[usize], shape: &[usize], axis: usize) -> O
     };
     let mut known: Vec<_> = channels.iter().copied().filter(shows_scale).collect();
     known.sort_by(|a, b| b.size().total_cmp(&a.size()));
-    let is_gap = |pair: &&[Moments]| {
-        pair[0].size() >= pair[1].size() * CHANNEL_GAP
-            && pair[0].spread() >= pair[1].spread() * CHANNEL_GAP
+    let is_gap = |&at: &usize| {
+        let (large, small) = (known[at - 1], known[at]);
+        let is_by_chance = at + 1 == known.len() && small.count() < FEWEST_ALONE;
+        let gap = if is_by_chance { CHANNEL_GAP * CHANNEL_GAP } else { CHANNEL_GAP };
+        large.size() >= small.size() * gap && large.spread() >= small.spread() * gap
     };
-    let largest_small = known.windows(2).find(is_gap)?[1].size();
+    let largest_small = known[(1..known.len()).find(is_gap)?].size();
     // A channel of a few or of equal values goes with the small ones only if some of those are its size.
     let smallest = known[known.len() - 1].size();
     let is_small = |channel: &Moments| (smallest..=largest_small).contains(&channel.size());

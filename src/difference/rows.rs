@@ -14,8 +14,6 @@ use super::expected::{Output, gap};
 pub(super) const ROW_AXES: usize = 2;
 /// Rows that differ by more than this many times the limit, or by half their scale, are not the same row.
 const PARTNER_MARGIN: f64 = 8.0;
-/// A row moves past no more than this share of the others, or two.
-const FURTHEST_MOVE: f64 = 0.5;
 /// Among more columns, one may fall by chance.
 const WIDEST_WITH_SCORES: usize = 8;
 /// The most elements that are compared in the search for partners.
@@ -202,9 +200,9 @@ pub(super) fn match_rows(
     }
     let (most, may_move) =
         (counts[0].max(counts[1]), pairs.iter().all(|(output, _)| output.ties == Ties::Reorder));
-    let reach = ((most as f64 * FURTHEST_MOVE) as usize)
-        .max(2)
-        .min(MOST_COMPARISONS / (2 * most * batch * width).max(1));
+    // A single integer finds a partner by chance too, if it may move anywhere.
+    let reach = if width == 1 { (most / 2).max(2) } else { most };
+    let reach = reach.min(MOST_COMPARISONS / (2 * most * batch * width).max(1));
     let mut matched: Vec<_> = tables.iter().map(|table| table.expected.to_vec()).collect();
     let mut unmatched = most * batch;
     for item in 0..batch {

@@ -22,3 +22,85 @@ fn a_mask_excuses_no_other_element() {
         assert!(!by_norm.compare(&actual, &expected).is_tolerated());
     }
 }
+
+fn error(actual: &[Tensor], expected: &[Tensor], ties: Ties, most_elements: usize) -> f64 {
+    let tolerance = Tolerance::of(&Model::default(), DType::Float16);
+    let expected = Expected::new(expected, &vec![ties; actual.len()], tolerance, most_elements);
+    expected.errors(actual).into_iter().fold(0.0, f64::max)
+}
+
+/// Rows of two coordinates in pixels and a score, which falls. `change` gets each element's row and column.
+fn detections(
+    rows: impl IntoIterator<Item = usize>,
+    change: impl Fn(usize, usize, f32) -> f32,
+) -> Tensor {
+    let row = |row: usize| {
+        let values = [
+            (row * 37 % 64) as f32 * 10.0,
+            (row * 11 % 48) as f32 * 10.0,
+            0.9 - (row / 2) as f32 / 25.0,
+        ];
+        [0, 1, 2].map(|column| change(row, column, values[column]))
+    };
+    let values: Vec<_> = rows.into_iter().flat_map(row).collect();
+    Tensor::new(&[values.len() / 3, 3], values)
+}
+
+#[test]
+fn boxes_in_pixels_hide_no_error_in_the_scores_beside_them() {
+    let of = |actual| error(&[actual], &[detections(0..40, |_, _, x| x)], Ties::None, usize::MAX);
+    for column in [0, 2] {
+        assert!(of(detections(0..40, |_, at, x| if at == column { x * 1.1 } else { x })) > 0.05);
+    }
+    assert!(of(detections(0..40, |_, _, x| x * 1.001)) < 0.002);
+}
+
+#[test]
+fn an_element_that_is_small_by_chance_is_no_part_of_its_own() {
+    let values =
+        |small: f32| Tensor::vector((1..200).map(|at| at as f32 * 90.0).chain([small]).collect());
+    assert!(error(&[values(3.0)], &[values(1.0)], Ties::None, usize::MAX) < 1e-3);
+}
+
+#[test]
+fn a_tiny_output_is_judged_by_its_own_size() {
+    let [actual, expected] =
+        [[0.0; 2], [1e-8, -2e-8]].map(|values: [f32; 2]| [Tensor::vector(values.into())]);
+    assert!(error(&actual, &expected, Ties::None, usize::MAX) > 0.9);
+}
+
+#[test]
+fn a_thinned_output_still_shows_one_nan() {
+    let output = |second: f32| {
+        [Tensor::vector((0..5000).map(|at| if at == 1 { second } else { 1.0 }).collect())]
+    };
+    assert_eq!(error(&output(f32::NAN), &output(1.0), Ties::None, 500), f64::INFINITY);
+}
+
+#[test]
+fn only_rows_whose_scores_tie_may_change_places() {
+    let (same, expected) = (|_, _, x| x, [detections(0..20, |_, _, x| x)]);
+    let of = |actual, ties| error(&[actual], &expected, ties, usize::MAX);
+    // Rows 2k and 2k + 1 have one score.
+    let swapped = || detections((0..20).map(|row| row ^ 1), same);
+    assert_eq!(of(swapped(), Ties::Reorder), 0.0);
+    assert!(of(swapped(), Ties::None) > 0.1 && of(swapped(), Ties::Replace) > 0.1);
+    assert!(of(detections((0..20).map(|row| row ^ 2), same), Ties::Reorder) > 0.1);
+    // The list is cut off one row earlier, or half of it is lost.
+    assert_eq!(of(detections(0..19, same), Ties::Reorder), 0.0);
+    assert!(of(detections(0..10, same), Ties::Reorder) > 0.1);
+    // Three rows give way to others with their scores, or all boxes are wrong.
+    let moved =
+        |count: usize| move |row, column, x| if row < count && column == 0 { x + 333.0 } else { x };
+    assert_eq!(of(detections(0..20, moved(3)), Ties::Reorder), 0.0);
+    assert!(of(detections(0..20, moved(20)), Ties::Reorder) > 0.1);
+}
+
+#[test]
+fn a_few_classes_of_an_argmax_may_differ() {
+    let classes =
+        |wrong: i64| [Tensor::vector((0..900).map(|at| at % 7 + i64::from(at < wrong)).collect())];
+    let of = |wrong, ties| error(&classes(wrong), &classes(0), ties, usize::MAX);
+    assert_eq!([of(5, Ties::Replace), of(5, Ties::None)], [0.0, f64::INFINITY]);
+    assert!(of(100, Ties::Replace) > 0.05);
+}

@@ -38,7 +38,7 @@ pub(crate) struct Guess {
 }
 
 /// Which variables are at their MAX, or how small they are.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Corner {
     All(bool),
     /// Those whose number has this bit set, or cleared. Any two differ in some bit.

@@ -14,7 +14,7 @@ use trtforge_tensor::{DType, Tensor};
 use crate::{Error, Profile, Result};
 pub(crate) use dimensions::Corner;
 use dimensions::{Dimensions, Guess, Point};
-use values::{Style, Uses, uses};
+use values::{MOST_SETTINGS, Style, Uses, uses};
 
 /// Runs the model, and gives those of its outputs that are tensors of numbers.
 pub type Reference<'r> = &'r mut dyn FnMut(&[Tensor]) -> Result<Vec<Option<Tensor>>>;
@@ -51,6 +51,8 @@ pub struct Generator<'g> {
     has_integers: bool,
     visited: Vec<Point>,
     rng: fastrand::Rng,
+    /// What floats are multiplied by, other than a few that hold settings.
+    pub(crate) magnitude: f32,
 }
 
 impl<'g> Generator<'g> {
@@ -71,6 +73,7 @@ impl<'g> Generator<'g> {
             corners: corners.into_iter().cycle().take(count).collect(),
             visited: Vec::new(),
             assumptions: Vec::new(),
+            magnitude: 1.0,
             rng: fastrand::Rng::with_seed(seed),
             model,
             profile,
@@ -81,9 +84,13 @@ impl<'g> Generator<'g> {
         }
     }
 
-    /// Keeps the inputs within these ranges.
-    pub(crate) fn within(self, assumptions: impl IntoIterator<Item = &'g Assumptions>) -> Self {
-        Self { assumptions: assumptions.into_iter().collect(), ..self }
+    /// For a model in a reduced precision: the inputs stay within these ranges, and images are smooth.
+    pub(crate) fn for_reduced(
+        mut self,
+        assumptions: impl IntoIterator<Item = &'g Assumptions>,
+    ) -> Self {
+        (self.assumptions, self.uses.has_smooth_images) = (assumptions.into_iter().collect(), true);
+        self
     }
 
     fn attempt(&mut self, point: &Point, style: Style) -> Generated {
@@ -93,7 +100,15 @@ impl<'g> Generator<'g> {
         let inputs: Vec<_> = inputs
             .map(|((&id, input), (shape, values))| match values.is_empty() {
                 true => {
-                    let tensor = self.uses.values((id, input), shape, (style, flag), &mut self.rng);
+                    let mut tensor =
+                        self.uses.values((id, input), shape, (style, flag), &mut self.rng);
+                    if input.dtype.is_float()
+                        && tensor.len() > MOST_SETTINGS
+                        && self.magnitude != 1.0
+                    {
+                        let scaled = tensor.to_f32().iter().map(|x| x * self.magnitude).collect();
+                        tensor = Tensor::from_f32(input.dtype, shape, scaled);
+                    }
                     self.assumptions
                         .iter()
                         .fold(tensor, |tensor, all| all.fitted(&input.name, tensor))

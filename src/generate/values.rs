@@ -39,7 +39,7 @@ const LOOKUPS: [(&str, usize, usize); 7] = [
 const LARGEST_INTEGER: i64 = 100;
 
 /// The most elements of a float input that holds settings, and the most channels of an image.
-const MOST_SETTINGS: usize = 4;
+pub(super) const MOST_SETTINGS: usize = 4;
 const MOST_COLOURS: usize = 4;
 
 /// How varied the values are. A model may reject the first ones, or give NaN for them.
@@ -55,8 +55,8 @@ pub(crate) enum Style {
     Length(i64),
     /// Floats from 0.1 to 0.9, and integers that are 1.
     Positive,
-    /// What real inputs are likeliest to resemble. Images are smooth, a few floats are positive settings, and
-    /// one integer for each row is this length.
+    /// What real inputs are likeliest to resemble. A few floats are positive settings, and one
+    /// integer for each row is this length.
     Typical(i64),
 }
 
@@ -68,6 +68,7 @@ pub(crate) struct Uses {
     trusted: HashSet<ValueId>,
     /// ONNX Runtime may crash on an integer division by zero.
     divides: bool,
+    pub has_smooth_images: bool,
 }
 
 pub(crate) fn uses(model: &Model) -> Uses {
@@ -119,6 +120,7 @@ pub(crate) fn uses(model: &Model) -> Uses {
     Uses {
         tables,
         trusted,
+        has_smooth_images: false,
         divides: nodes().any(|node| matches!(&*node.kind.key(), "Div" | "Mod")),
     }
 }
@@ -221,8 +223,9 @@ impl Uses {
                     (0..count).map(|_| 0.5 + rng.f32() / 2.0).collect(),
                 );
             }
-            (_, None, Style::Typical(_))
-                if let &[_, ..=MOST_COLOURS, .., height, width] = shape =>
+            (_, None, _)
+                if let (&[_, ..=MOST_COLOURS, .., height, width], true) =
+                    (shape, self.has_smooth_images && count > 0) =>
             {
                 let planes =
                     (0..count / (height * width)).flat_map(|_| clouds([height, width], rng));

@@ -293,9 +293,11 @@ impl Comparer<'_, '_> {
             let (run, segments) =
                 (&mut |inputs: &[Tensor]| reference.run(inputs), self.compiled.segments());
             let assumptions = segments.iter().map(|segment| &segment.network.assumptions);
-            for generated in
-                Generator::new(&self.compiled.model, profile, run, seed).within(assumptions)
-            {
+            let mut generator = Generator::new(&self.compiled.model, profile, run, seed);
+            if self.compiled.policy().is_some() {
+                generator = generator.for_reduced(assumptions);
+            }
+            for generated in generator {
                 match generated {
                     Generated::Accepted { inputs, outputs } => {
                         has_run = true;

@@ -69,6 +69,12 @@ pub(crate) fn encode(network: &Network) -> Option<CString> {
     with_names.or_else(|| (table != Table::default()).then(|| text(&table))?)
 }
 
+#[cfg(feature = "cuda")]
+fn table_of(engine_name: &str) -> Table {
+    let json = PREFIXES.iter().find_map(|prefix| engine_name.strip_prefix(prefix));
+    json.and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default()
+}
+
 /// Gives the inputs their dimensions' names. There are none, and no assumptions, unless [`encode`] made
 /// `engine_name`.
 #[cfg(feature = "cuda")]
@@ -76,9 +82,7 @@ pub(crate) fn decode(
     engine_name: &str,
     (inputs, outputs): (&mut [crate::EnginePort], &mut [crate::EnginePort]),
 ) -> trtforge_layers::Assumptions {
-    let json = PREFIXES.iter().find_map(|prefix| engine_name.strip_prefix(prefix));
-    let Table(names, axes, ranges, finite) =
-        json.and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default();
+    let Table(names, axes, ranges, finite) = table_of(engine_name);
     let [mut inputs, outputs] = [inputs, outputs].map(|ports| {
         let mut ports: Vec<_> = ports.iter_mut().collect();
         ports.sort_by(|a, b| a.name.cmp(&b.name));
@@ -101,5 +105,18 @@ pub(crate) fn decode(
             .into_iter()
             .filter_map(|at| Some(outputs.get(at)?.name.clone()))
             .collect(),
+    }
+}
+
+#[cfg(all(test, feature = "cuda"))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_of_format_1_still_gives_the_dimensions() {
+        let table = table_of(r#"trtforge 1 [["batch"],[[0,null]]]"#);
+        assert!(
+            table == Table(vec!["batch".into()], vec![vec![Some(0), None]], Vec::new(), Vec::new())
+        );
     }
 }

@@ -17,34 +17,38 @@ const ROUNDING: f64 = 1.001;
 
 /// Compiles the case as `--precision fp16` does, checks that its bounds hold, and compares its outputs.
 pub fn checked(case: &Case) -> Result<Segment> {
-    let (whole, is_refused) = compared(case, Precision::Fp16, DType::Float16)?;
+    let (whole, refusal) = compared(case, Precision::Fp16, DType::Float16)?;
     let folder = case.model.files[0].path.parent().context("a case is a folder")?;
     let name: PathBuf = folder.iter().skip(folder.iter().count() - 2).collect();
     let is_listed = REFUSED.lines().any(|line| name.to_str() == Some(line));
-    ensure!(
-        is_listed == is_refused,
-        "half_refused.txt must list `{}` only if its run is refused",
-        name.display()
-    );
+    match refusal {
+        Some(refusal) => ensure!(is_listed, "it is not in half_refused.txt, and {refusal}"),
+        None => ensure!(!is_listed, "it runs in float16 now; remove it from half_refused.txt"),
+    }
     Ok(whole.segments()[0].clone())
 }
 
-/// The case's inputs are none of those that the model was checked on.
-pub fn in_both_16_bit_types(_: &str, case: Case) -> Result<()> {
+/// The case's inputs are none of those that the model was checked on. It is compared with its own float32
+/// results, since ONNX Runtime loses the digits of some tiny ones.
+pub fn in_both_16_bit_types(_: &str, mut case: Case) -> Result<()> {
+    let float32 = case.compile(case.profile()?)?.map_err(anyhow::Error::msg)?;
+    for data in &mut case.data_sets {
+        data.outputs = float32.run_on_cpu(&data.inputs)?;
+    }
     compared(&case, Precision::Bf16, DType::BFloat16)?;
     checked(&case).map(drop)
 }
 
-/// Also tells whether a run was refused for breaking an assumption.
-fn compared(case: &Case, precision: Precision, dtype: DType) -> Result<(Compiled, bool)> {
+/// Also gives the assumption that a run broke, if any.
+fn compared(case: &Case, precision: Precision, dtype: DType) -> Result<(Compiled, Option<String>)> {
     let settings = Settings { precision, cache: CacheSettings::off(), ..Settings::default() };
     let whole = case.compile_with(settings, case.profile()?)?;
     let policy = whole.policy().context("16 bits have a policy")?;
     check_bounds(case, &whole.recognised()[0], policy).context("in the bounds for 16 bits")?;
-    let (compiled, mut is_refused) = (&whole.segments()[0], false);
+    let (compiled, mut refusal) = (&whole.segments()[0], None);
     for (number, data) in case.data_sets.iter().enumerate() {
-        if let Err(Error::BrokenAssumption(_)) = compiled.run_on_cpu(&data.inputs) {
-            is_refused = true;
+        if let Err(Error::BrokenAssumption(broken)) = compiled.run_on_cpu(&data.inputs) {
+            refusal = Some(broken.to_string());
             continue;
         }
         let outputs =
@@ -58,7 +62,7 @@ fn compared(case: &Case, precision: Precision, dtype: DType) -> Result<(Compiled
             );
         }
     }
-    Ok((whole, is_refused))
+    Ok((whole, refusal))
 }
 
 /// With no samples, the policy states that float inputs stay within ±256.

@@ -8,7 +8,7 @@ use trtforge::{internals::Tolerance, verify::Difference};
 use crate::patterns::{printed, with_numbers};
 use crate::support::{Folder, Onnx, RUN, int_attribute};
 
-fn weighted(nodes: &[&str]) -> Onnx {
+pub fn weighted(nodes: &[&str]) -> Onnx {
     with_numbers("2 8", nodes).constant("w", sample_tensor(DType::Float32, &[8, 8], 1))
 }
 
@@ -61,7 +61,7 @@ fn what_would_overflow_or_lose_integers_stays_in_float32() {
 
 /// `y` is finite and right, and this is the share of the matmuls that is in 16 bits.
 #[track_caller]
-fn checked_share(folder: &Folder, options: &str) -> f64 {
+pub fn checked_share(folder: &Folder, options: &str) -> f64 {
     folder.run(RUN).succeeds();
     let expected = folder.output().1;
     folder.run(&format!("{RUN} --precision {options}")).succeeds();
@@ -78,7 +78,7 @@ fn checked_share(folder: &Folder, options: &str) -> f64 {
     half / all
 }
 
-fn filled(number: f32) -> Tensor {
+pub fn filled(number: f32) -> Tensor {
     Tensor::from_f32(DType::Float32, &[2, 8], vec![number; 16])
 }
 
@@ -96,12 +96,13 @@ fn no_samples_are_needed_to_avoid_an_overflow() {
 #[test]
 fn what_is_assumed_of_an_input_is_said_and_samples_raise_it() {
     let folder = Folder::with(&weighted(&["y = MatMul x w"]));
-    folder.input("x", &filled(1e5));
+    folder.input("x", &filled(100.0));
     let stderr = folder.run(&format!("{RUN} --precision fp16")).succeeds().stderr;
     assert!(
         stderr.contains("Assumed: these inputs stay within ±256") && stderr.contains("`x`"),
         "{stderr}"
     );
+    folder.input("x", &filled(1e5));
     assert_eq!(checked_share(&folder, "fp16 --calibrate in"), 1.0);
     let stdout = folder.run("check model.onnx --precision fp16 --calibrate in").succeeds().stdout;
     assert!(stdout.contains("stay within ±400000"), "{stdout}");

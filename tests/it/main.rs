@@ -28,6 +28,7 @@ mod indices;
 mod inspect;
 mod library;
 mod limits;
+mod measured_precision;
 mod numpy;
 mod patterns;
 mod profiles;

@@ -28,7 +28,8 @@ impl TypePlan {
         let is_assumed = network.upstream(seeds, sized_by_inputs);
         let inputs = network.inputs.iter().filter_map(|port| {
             let (mut range, _) = self.policy.input_range(&port.name, network[port.tensor].dtype)?;
-            let is_assumed = is_assumed[port.tensor.index()];
+            let is_assumed =
+                is_assumed[port.tensor.index()] && !self.sizes[port.tensor].is_unbounded;
             range.least_peak *= f64::from(is_assumed);
             (is_assumed || self.policy.input_ranges.contains_key(&port.name))
                 .then(|| (port.name.clone(), range))

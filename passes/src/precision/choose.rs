@@ -138,7 +138,7 @@ pub(crate) fn choose(network: &Network, policy: &Policy, sizes: &Sizes) -> Vec<C
             (input.class, input.operand.own_exponent) = (Class::Narrow, Some(0));
         }
     }
-    let (needs, is_score) = (needs::float32_needs(network, sizes), needs::scores(network));
+    let (needs, is_score) = (needs::float32_needs(network, policy, sizes), needs::scores(network));
     let mut is_tested_for_nan = vec![false; facts.len()];
     let tests = network.layers.iter().filter(|layer| layer.kind == LayerKind::Unary(IsNan));
     tests.flat_map(|layer| layer.inputs[0]).for_each(|id| is_tested_for_nan[id.index()] = true);

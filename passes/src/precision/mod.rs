@@ -68,6 +68,8 @@ pub struct Samples {
     pub inputs: HashMap<String, f32>,
     /// By [`Samples::key`].
     pub layers: HashMap<String, f32>,
+    /// The same, with the generated inputs that are far larger or smaller than 1 too.
+    pub extremes: HashMap<String, f32>,
     /// For an attention layer, by the same key, a bound on its scores.
     pub scores: HashMap<String, f32>,
 }

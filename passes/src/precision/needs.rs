@@ -11,13 +11,15 @@ use trtforge_layers::UnaryOperation::{
 use trtforge_layers::{Layer, LayerKind, Network, Origins, TensorId};
 use trtforge_tensor::DType;
 
-use crate::precision::Reason;
 use crate::precision::bounds::{Sizes, is_bounded};
+use crate::precision::{Policy, Reason, Samples};
 
 /// Float16 rounds a larger angle by more than 0.004.
 const LARGEST_ANGLE: f64 = 16.0;
 /// From here to 1, the inverse of a sine or of a tanh multiplies an error by more than 2.
 const STEEP_FROM: f64 = 0.9;
+/// An error in a score is the relative error of its weight.
+const LARGEST_SCORE_ERROR: f64 = 0.125;
 /// A tensor that stays above this has no small values to lose.
 const NOT_SMALL: f64 = 1.0 / 1024.0;
 /// The least that masks are filled with.
@@ -25,21 +27,35 @@ const MASK_FILL: f64 = 1e4;
 
 struct Finder<'f> {
     network: &'f Network,
+    policy: &'f Policy,
     sizes: &'f Sizes,
+    /// For each tensor, whether it comes from a matmul or a convolution.
+    follows_product: Vec<bool>,
     origins: Origins<'f>,
     /// For each tensor, whether it follows from a ranking of scores.
     is_ranked: Vec<bool>,
 }
 
 /// For each tensor, why its readers need it in float32.
-pub(crate) fn float32_needs(network: &Network, sizes: &Sizes) -> Vec<Option<Reason>> {
-    let is_score = network.downstream(|layer, follows| follows || layer.kind.is_product());
+pub(crate) fn float32_needs(
+    network: &Network,
+    policy: &Policy,
+    sizes: &Sizes,
+) -> Vec<Option<Reason>> {
+    let follows_product = network.downstream(|layer, follows| follows || layer.kind.is_product());
     let is_ranked = network.downstream(|layer, follows| {
         let ranks = matches!(layer.kind, LayerKind::TopK { .. })
-            && layer.operands().any(|id| is_score[id.index()]);
+            && layer.operands().any(|id| follows_product[id.index()]);
         (follows || ranks) && layer.kind != LayerKind::Shape
     });
-    let finder = Finder { network, sizes, origins: Origins::of(network), is_ranked };
+    let finder = Finder {
+        network,
+        policy,
+        sizes,
+        follows_product,
+        origins: Origins::of(network),
+        is_ranked,
+    };
     let is_counted = counted_masks(network);
     let mut needs = vec![None; network.tensors.len()];
     residual_sums(network).into_iter().for_each(|id| needs[id.index()] = Some(Reason::Residual));
@@ -130,7 +146,44 @@ impl<'f> Finder<'f> {
         )
     }
 
+    /// The largest measured value of scores, without the masks that are applied to them.
+    fn largest_score(&self, mut id: TensorId) -> Option<f64> {
+        loop {
+            let layer = self.origins.producer(id).filter(|_| self.follows_product[id.index()])?;
+            let mut scores = self
+                .floats(&layer.inputs)
+                .into_iter()
+                .filter(|id| self.follows_product[id.index()]);
+            match (&layer.kind, scores.next(), scores.next()) {
+                (
+                    LayerKind::ElementWise(Sum) | LayerKind::Select | LayerKind::Shuffle(_),
+                    Some(only),
+                    None,
+                ) => id = only,
+                (kind, ..) => {
+                    let has_no_mask =
+                        |largest: &f64| kind.is_product() || *largest < MASK_FILL / 2.0;
+                    return self
+                        .policy
+                        .samples
+                        .extremes
+                        .get(&Samples::key(layer))
+                        .copied()
+                        .map(f64::from)
+                        .filter(has_no_mask);
+                }
+            }
+        }
+    }
+
     fn is_steep(&self, layer: &Layer) -> bool {
+        // Such a softmax picks one of two close scores by their rounding, which few inputs show.
+        if let (LayerKind::SoftMax { .. }, &[Some(scores)]) = (&layer.kind, &layer.inputs[..]) {
+            let digits = if self.policy.dtype == DType::Float16 { 11 } else { 8 };
+            return self
+                .largest_score(scores)
+                .is_some_and(|largest| largest * 0.5f64.powi(digits) > LARGEST_SCORE_ERROR);
+        }
         let (LayerKind::Unary(function), &[Some(x)]) = (&layer.kind, &layer.inputs[..]) else {
             return false;
         };
@@ -286,4 +339,29 @@ pub(crate) fn scores(network: &Network) -> Vec<bool> {
     network.upstream(seeds, |layer| {
         layer.operands().filter(|_| !layer.kind.is_product() && !is_bounded(&layer.kind)).collect()
     })
+}
+
+/// For each tensor, whether it is an input that is only added to scores. Such a mask holds huge numbers.
+pub(crate) fn added_masks(network: &Network) -> Vec<bool> {
+    let (is_score, origins) = (scores(network), Origins::of(network));
+    let computed = |layer: &Layer| {
+        let is_data =
+            |id: &TensorId| network[*id].dtype.is_float() && origins.constant(*id).is_none();
+        layer.operands().filter(is_data).collect::<Vec<_>>()
+    };
+    let sources = |is_reader: &dyn Fn(&Layer) -> bool| {
+        let seeds = network.layers.iter().filter(|layer| is_reader(layer)).flat_map(computed);
+        network.upstream(seeds, |layer| {
+            Some(computed(layer))
+                .filter(|only| only.len() == 1 && !layer.kind.is_product())
+                .unwrap_or_default()
+        })
+    };
+    let is_added = sources(&|layer| {
+        layer.kind == LayerKind::ElementWise(Sum)
+            && is_score[layer.outputs[0].index()]
+            && computed(layer).len() == 2
+    });
+    let is_data = sources(&|layer| layer.kind.is_product());
+    is_added.into_iter().zip(is_data).map(|(is_added, is_data)| is_added && !is_data).collect()
 }

@@ -88,7 +88,8 @@ impl<'n> Meter<'n> {
         }
     }
 
-    pub fn add_to(self, samples: &mut Samples) {
+    /// `is_usual` is false for generated inputs that are far larger or smaller than 1.
+    pub fn add_to(self, samples: &mut Samples, is_usual: bool) {
         let record = |sizes: &mut HashMap<String, f32>, name: &str, value: Option<f32>| {
             if let Some(value) = value {
                 sizes
@@ -97,15 +98,16 @@ impl<'n> Meter<'n> {
                     .or_insert(value);
             }
         };
-        for port in &self.network.inputs {
+        for port in self.network.inputs.iter().filter(|_| is_usual) {
             record(&mut samples.inputs, &port.name, self.largest[port.tensor.index()]);
         }
         for layer in self.network.layers.iter().filter(|layer| !layer.inputs.is_empty()) {
             let key = Samples::key(layer);
             for id in &layer.outputs {
-                record(&mut samples.layers, &key, self.largest[id.index()]);
+                record(&mut samples.extremes, &key, self.largest[id.index()]);
+                record(&mut samples.layers, &key, self.largest[id.index()].filter(|_| is_usual));
             }
-            if matches!(layer.kind, LayerKind::Attention { .. }) {
+            if is_usual && matches!(layer.kind, LayerKind::Attention { .. }) {
                 let bound = layer.operands().take(2).map(|id| self.lengths[&id]).product();
                 record(
                     &mut samples.scores,

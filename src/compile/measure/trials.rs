@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use trtforge_eval::{EvalError, Evaluator, Failure};
 use trtforge_layers::{Assumptions, TensorId, ValueRange};
 use trtforge_passes::precision::{self, largest_finite};
-use trtforge_tensor::Tensor;
+use trtforge_tensor::{DType, Tensor};
 
 use super::ranges::Meter;
 use super::steering::{Choices, Steering};
@@ -26,14 +26,22 @@ use crate::{Error, Profiles, Result, Segment};
 /// Of all outputs on all samples, about this many elements are kept and compared.
 const KEPT_ELEMENTS: usize = 1 << 24;
 const FEWEST_KEPT: usize = 1 << 14;
-/// Generated inputs are tried at these batches and lengths in turn, while their work stays within
-/// `GENERATED_WORK`. So a small model gets several sets, and a large one gets one.
-const SMALL_SIZES: [(i64, i64); 6] = [(1, 16), (2, 16), (2, 32), (2, 64), (2, 24), (2, 48)];
+/// Sets of generated inputs are added while their work stays within this. So a large model gets one, and a
+/// small one up to `MOST_SETS`.
 const GENERATED_WORK: usize = 1 << 24;
+const MOST_SETS: usize = 32;
+/// The batch and the tokens of each set. The last goes for all further ones.
+const SMALL_SIZES: [(i64, i64); 4] = [(1, 16), (2, 16), (4, 24), (32, 32)];
+/// What float inputs are multiplied by in turn. Digits that suffice near 1 may not for larger values.
+const MAGNITUDES: [f32; 8] = [1.0, 3.0, 1.0, 12.0, 40.0, 0.125, 100.0, 2.0];
+/// In float16, the bounds look after larger inputs. Bfloat16 assumes nothing of their size.
+const LARGEST_IN_FLOAT16: f32 = 12.0;
 /// A signal may have to be this long.
 const LARGER_SIZES: [i64; 2] = [256, 4096];
 /// On made-up values a loop may never end, so a run stops after this many layers more than the network has.
 const MOST_REPEATS: usize = 1 << 22;
+/// Writing and reading an element counts as this many FLOPs.
+const FLOPS_OF_TRAFFIC: f64 = 32.0;
 
 /// Sees each tensor, with the number of its segment.
 pub(crate) type Watch<'w> = &'w mut (dyn FnMut(usize, TensorId, &Tensor) + Send);
@@ -52,11 +60,13 @@ pub(crate) struct Trials<'t> {
     choices: Vec<(Choices, Expected)>,
     ties: Vec<Ties>,
     executor: RefCell<Executor>,
+    /// That of the inputs which are being generated.
+    magnitude: Cell<f32>,
     /// The most elements that one run of the float32 network has read and written. It stands for time, and
     /// is the same on every machine.
     work: Cell<usize>,
-    /// The FLOPs of each node's matmuls and convolutions, in all float32 runs together.
-    pub flops: RefCell<HashMap<Arc<str>, f64>>,
+    /// What each node costs in FLOPs, in all float32 runs together.
+    pub costs: RefCell<HashMap<Arc<str>, f64>>,
 }
 
 impl<'t> Trials<'t> {
@@ -73,7 +83,8 @@ impl<'t> Trials<'t> {
             ties: float.ties(),
             executor: Executor::new(float.outer.clone()).into(),
             work: Cell::new(1),
-            flops: RefCell::default(),
+            magnitude: Cell::new(1.0),
+            costs: RefCell::default(),
             conversion,
             float,
             profiles,
@@ -154,12 +165,18 @@ impl<'t> Trials<'t> {
             meter
                 .zip(ranges.as_deref_mut())
                 .into_iter()
-                .for_each(|(meter, ranges)| meter.add_to(ranges));
+                .for_each(|(meter, ranges)| meter.add_to(ranges, self.magnitude.get() == 1.0));
             work += elements.iter().sum::<usize>();
-            for layer in segment.network.layers.iter().filter(|layer| layer.kind.is_product()) {
-                let flops = elements[layer.outputs[0].index()] as f64
-                    * flops_per_element(&segment.network, layer);
-                *self.flops.borrow_mut().entry(layer.source.clone()).or_default() += flops;
+            for layer in segment.network.layers.iter().filter(|layer| !layer.inputs.is_empty()) {
+                let is_float = |id: &&TensorId| segment.network[**id].dtype.is_float();
+                let Some(result) = layer.outputs.first().filter(is_float) else { continue };
+                let flops = if layer.kind.is_product() {
+                    flops_per_element(&segment.network, layer)
+                } else {
+                    0.0
+                };
+                *self.costs.borrow_mut().entry(layer.source.clone()).or_default() +=
+                    elements[result.index()] as f64 * (flops + FLOPS_OF_TRAFFIC);
             }
             steering.into_iter().for_each(|steering| choices.add(steering.seen));
             Ok(outputs)
@@ -232,6 +249,8 @@ impl<'t> Trials<'t> {
             inputs: policy.input_ranges.iter().map(range).collect(),
             ..Assumptions::default()
         };
+        let largest =
+            if policy.dtype == DType::Float16 { LARGEST_IN_FLOAT16 } else { f32::INFINITY };
         policy.samples.are_generated = true;
         let runs = RefCell::new(Vec::new());
         let mut run = |inputs: &[Tensor]| {
@@ -243,8 +262,11 @@ impl<'t> Trials<'t> {
         };
         let profile = &self.profiles.each()[0];
         let mut generator =
-            Generator::new(self.conversion.model, profile, &mut run, 0).within([assumptions]);
-        let small = SMALL_SIZES.map(|(batch, tokens)| (Corner::Small { batch, tokens }, true));
+            Generator::new(self.conversion.model, profile, &mut run, 0).for_reduced([assumptions]);
+        let small =
+            SMALL_SIZES.into_iter().chain(std::iter::repeat(SMALL_SIZES[SMALL_SIZES.len() - 1]));
+        let small =
+            small.take(MOST_SETS).map(|(batch, tokens)| (Corner::Small { batch, tokens }, true));
         let larger = LARGER_SIZES.map(|tokens| Corner::Small { batch: 1, tokens });
         let others = [Corner::All(false), Corner::Opt]
             .into_iter()
@@ -252,10 +274,17 @@ impl<'t> Trials<'t> {
             .map(|corner| (corner, false));
         let (mut accepted, mut spent, mut problem) =
             (Vec::new(), 0, "no shapes suit it".to_owned());
-        for (corner, is_wanted) in small.into_iter().chain(others) {
+        let mut tried = None;
+        for (corner, is_wanted) in small.chain(others) {
             if !accepted.is_empty() && (!is_wanted || spent + 4 * self.work() > GENERATED_WORK) {
                 break;
             }
+            // Sizes that the model has rejected are not tried again.
+            if accepted.is_empty() && tried.replace(corner) == Some(corner) {
+                continue;
+            }
+            self.magnitude.set(MAGNITUDES[accepted.len() % MAGNITUDES.len()].min(largest));
+            generator.magnitude = self.magnitude.get();
             match generator.at(corner) {
                 Some(Generated::Accepted { inputs, outputs }) => {
                     let expected = self.kept(&outputs.into_iter().flatten().collect::<Vec<_>>());

@@ -22,8 +22,8 @@ const NEAR_ENOUGH: f64 = 1.1;
 const SEARCH_WORK: usize = 1 << 33;
 const TRIALS: [usize; 2] = [32, 256];
 const FIRST_RUNS: usize = 8;
-/// What widening all the other layers costs, beside widening all matmuls and convolutions.
-const COST_OF_OTHERS: f64 = 0.05;
+/// A node of another type may take a kernel of its own. That for all nodes counts as this share of the work.
+const COST_OF_KERNELS: f64 = 0.25;
 
 pub(crate) struct Widener<'w> {
     pub trials: &'w Trials<'w>,
@@ -136,10 +136,11 @@ impl Widener<'_> {
             };
             runs.iter().map(harm).collect()
         })?;
-        let flops = self.trials.flops.borrow();
-        let all_flops = flops.values().sum::<f64>().max(1.0);
+        let costs = self.trials.costs.borrow();
+        let of_all = costs.values().sum::<f64>().max(1.0);
         let cost = |node: &str| {
-            flops.get(node).unwrap_or(&0.0) / all_flops + COST_OF_OTHERS / nodes.len() as f64
+            costs.get(node).map_or(1.0, |cost| cost.max(1.0)) / of_all
+                + COST_OF_KERNELS / nodes.len() as f64
         };
         let mut gains: Vec<_> =
             nodes.iter().zip(harms).map(|(node, harm)| (harm / cost(node), *node)).collect();

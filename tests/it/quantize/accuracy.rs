@@ -265,3 +265,40 @@ fn layers_that_are_pinned_or_never_reached_stay_in_floats() {
     settings.half.float32.names.insert("d".into());
     assert_eq!(schemes(&task.compile(settings)), ["float32", "int8"]);
 }
+
+#[test]
+fn matmuls_that_share_weights_each_get_a_scale() {
+    let nodes = [
+        "loud = MatMul x w",
+        "s = Mul x small",
+        "quiet = MatMul s w",
+        "r = Div quiet small",
+        "y = Add loud r",
+    ];
+    let model = Onnx::new("n 64", &nodes)
+        .constant("w", weights(1))
+        .constant("small", Tensor::scalar(1f32 / 256.0));
+    let task = Task::new(model, rows);
+    let compiled = task.narrowest(Precision::Int8);
+    assert_eq!(schemes(&compiled), ["int8"]);
+    assert!(task.error_of(&compiled) < 0.03, "{}", task.error_of(&compiled));
+}
+
+#[test]
+fn a_matmul_that_the_samples_never_ran_is_not_quantized() {
+    // At the samples' one shape, the second matmul is folded into a constant.
+    let nodes = [
+        "s = Shape x",
+        "p = Slice table zeros s",
+        "a = MatMul x w",
+        "b = MatMul p w",
+        "y = Add a b",
+    ];
+    let model = Onnx::new("n 64", &nodes)
+        .constant("w", weights(1))
+        .constant("zeros", Tensor::vector(vec![0i64; 2]));
+    let task = Task::new(model.constant("table", random(&[16, WIDTH], 5, |_, x| x * 20.0)), rows);
+    let compiled = task.narrowest(Precision::Int8);
+    assert_eq!(schemes(&compiled), ["float16", "int8"]);
+    assert!(task.error_of(&compiled) < 0.01, "{}", task.error_of(&compiled));
+}

@@ -63,3 +63,17 @@ fn an_input_that_decides_shapes_is_bound_at_an_aligned_address() {
     gpu.run("run model.onnx --device gpu --inputs in --outputs out --values size=1:2:3").succeeds();
     assert_eq!(gpu.folder.output().1, floats(&[5.0, 6.0]));
 }
+
+#[test]
+#[ignore = "needs the stand-in; run `cargo xtask test`"]
+fn a_saved_engine_keeps_what_its_16_bits_assume() {
+    let gpu = Gpu::with(&crate::half_precision::weighted(&["y = MatMul x w"]));
+    gpu.run("build model.onnx -o engine --precision fp16").succeeds();
+    for model in ["engine", "model.onnx --precision fp16"] {
+        let run = format!("run {model} --device gpu --inputs in --outputs out");
+        gpu.folder.input("x", &crate::half_precision::filled(1e5));
+        gpu.run(&run).fails_with("`x` holds 100000");
+        gpu.folder.input("x", &crate::half_precision::filled(1.0));
+        gpu.run(&run).succeeds();
+    }
+}

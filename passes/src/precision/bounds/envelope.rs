@@ -6,6 +6,7 @@ use super::cell::Cell;
 
 /// Enough for the channels of any hidden layer.
 const MOST_CELLS: usize = 1 << 14;
+const LANES: usize = 128;
 
 /// Cells that broadcast to a tensor. Each dimension is the tensor's, or 1 if one cell covers the
 /// whole axis.
@@ -43,27 +44,35 @@ impl Envelope {
         }
         let mut shape = tensor.shape().to_vec();
         shape[..excess_axes(tensor.shape())].fill(1);
-        let width: usize = shape.iter().product();
+        // Short rows are taken several at a time, which vectorizes.
+        let cells: usize = shape.iter().product();
+        let together = (1..=LANES.div_ceil(cells))
+            .rev()
+            .find(|count| (tensor.len() / cells).is_multiple_of(*count));
+        let width = cells * together.unwrap_or(1);
         let (mut lows, mut highs) = (vec![f32::INFINITY; width], vec![f32::NEG_INFINITY; width]);
         let (mut sums, mut squares) = (vec![0f64; width], vec![0f64; width]);
-        for row in tensor.to_f32().chunks(width) {
-            vectorized(
-                #[inline(always)]
-                || {
+        let values = tensor.to_f32();
+        vectorized(
+            #[inline(always)]
+            || {
+                for row in values.chunks(width) {
                     lows.iter_mut().zip(row).for_each(|(low, &x)| *low = low.min(x));
                     highs.iter_mut().zip(row).for_each(|(high, &x)| *high = high.max(x));
                     sums.iter_mut().zip(row).for_each(|(sum, &x)| *sum += f64::from(x));
                     squares.iter_mut().zip(row).for_each(|(sum, &x)| *sum += f64::from(x).powi(2));
-                },
-            );
-        }
+                }
+            },
+        );
         let rows = (tensor.len() / width) as f64;
         let cell = |at: usize| {
             let (mean, [low, high]) = (sums[at] / rows, [lows[at], highs[at]].map(f64::from));
             Cell { low, high, mean, variance: (squares[at] / rows - mean * mean).abs() }
                 .or_unbounded()
         };
-        Self { shape, cells: (0..width).map(cell).collect() }
+        let apart =
+            Self { shape: vec![width / cells, cells], cells: (0..width).map(cell).collect() };
+        Self { shape, ..apart.collapsed(|axis| axis == 0) }
     }
 
     /// Builds an envelope by calling `cell` with each cell's coordinates.

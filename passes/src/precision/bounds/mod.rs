@@ -313,9 +313,17 @@ fn one_pass(
         .iter()
         .flat_map(|layer| layer.inputs.iter().flatten())
         .for_each(|id| readers[id.index()] += 1);
+    let is_mask = super::needs::added_masks(network);
     for port in &network.inputs {
         let ty = &network[port.tensor];
         let known = match policy.input_range(&port.name, ty.dtype) {
+            Some(_)
+                if is_mask[port.tensor.index()]
+                    && ty.dtype.is_float()
+                    && !policy.input_ranges.contains_key(&port.name) =>
+            {
+                Known { depth: Some(0), ..Known::of_type(ty) }
+            }
             Some((range, usual)) => {
                 let mut cell = Cell::uniform(range.low, range.high);
                 if range.low == -range.high {

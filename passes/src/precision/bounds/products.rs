@@ -1,11 +1,48 @@
 //! The bounds of matmuls and convolutions.
 
 use trtforge_layers::{Convolution, MatrixOperation};
-use trtforge_tensor::{Dim, Tensor};
+use trtforge_tensor::{Dim, Tensor, vectorized};
 
 use super::cell::Cell;
 use super::envelope::Envelope;
 use super::{Constraint, Known, counts};
+
+/// The middles, radii, means and variances of the cells that a row of weights multiplies.
+struct Terms([Vec<f64>; 4]);
+
+impl Terms {
+    /// Each cell meets this many weights in a row.
+    fn new(cells: &[Cell], repeats: usize) -> Self {
+        let each = |of: fn(&Cell) -> f64| {
+            cells.iter().flat_map(|cell| std::iter::repeat_n(of(cell), repeats)).collect()
+        };
+        Self([
+            each(|x| x.low.midpoint(x.high)),
+            each(|x| (x.high - x.low) / 2.0),
+            each(|x| x.mean),
+            each(|x| x.variance),
+        ])
+    }
+}
+
+/// Sums in several lanes, which vectorizes.
+fn dot(xs: &[f64], weights: &[f32], term: impl Fn(f64, f64) -> f64) -> f64 {
+    const LANES: usize = 16;
+    let ((xs, last_xs), (weights, last_weights)) =
+        (xs.as_chunks::<LANES>(), weights.as_chunks::<LANES>());
+    let lanes = vectorized(
+        #[inline(always)]
+        || {
+            let mut lanes = [0.0; LANES];
+            for (xs, weights) in xs.iter().zip(weights) {
+                (0..LANES).for_each(|lane| lanes[lane] += term(xs[lane], weights[lane].into()));
+            }
+            lanes
+        },
+    );
+    let last = last_xs.iter().zip(last_weights).map(|(&x, &weight)| term(x, weight.into()));
+    lanes.into_iter().chain(last).sum()
+}
 
 /// The running totals of weighted sums.
 struct Sums {
@@ -24,37 +61,40 @@ impl Sums {
         Self { middles, radii, means, variances, is_ellipsoid }
     }
 
-    /// Adds `x` times each weight to the sums from `first` on.
-    fn add_row(&mut self, x: Cell, weights: &[f32], first: usize) {
+    /// Adds `x` times each weight to a sum of its own.
+    fn add_row(&mut self, x: Cell, weights: &[f32]) {
         let (middle, radius) = (x.low.midpoint(x.high), (x.high - x.low) / 2.0);
-        let add = |totals: &mut [f64], factor: f64, of: fn(f64) -> f64| {
-            let terms = totals[first..].iter_mut().zip(weights);
-            terms.for_each(|(total, &weight)| *total += factor * of(weight.into()));
-        };
-        add(&mut self.middles, middle, |weight| weight);
-        add(&mut self.means, x.mean, |weight| weight);
-        add(&mut self.variances, x.variance, |weight| weight * weight);
+        fn add(totals: &mut [f64], weights: &[f32], term: impl Fn(f64) -> f64) {
+            vectorized(
+                #[inline(always)]
+                || {
+                    totals
+                        .iter_mut()
+                        .zip(weights)
+                        .for_each(|(total, &weight)| *total += term(weight.into()))
+                },
+            );
+        }
+        add(&mut self.middles, weights, |weight| middle * weight);
+        add(&mut self.means, weights, |weight| x.mean * weight);
+        add(&mut self.variances, weights, |weight| x.variance * weight * weight);
         match self.is_ellipsoid {
-            true => add(&mut self.radii, radius * radius, |weight| weight * weight),
-            false => add(&mut self.radii, radius, f64::abs),
+            true => add(&mut self.radii, weights, |weight| (radius * weight).powi(2)),
+            false => add(&mut self.radii, weights, |weight| radius * weight.abs()),
         }
     }
 
     /// Adds the products of `xs` and `weights` to one sum.
-    fn add_column(&mut self, xs: impl Iterator<Item = Cell>, weights: &[f32], at: usize) {
-        let (mut middle, mut radius, mut mean, mut variance) = (0.0, 0.0, 0.0, 0.0);
-        for (x, &weight) in xs.zip(weights) {
-            let weight = f64::from(weight);
-            let reach = (x.high - x.low) / 2.0 * weight.abs();
-            middle += x.low.midpoint(x.high) * weight;
-            radius += if self.is_ellipsoid { reach * reach } else { reach };
-            mean += x.mean * weight;
-            variance += x.variance * weight * weight;
-        }
-        self.middles[at] += middle;
-        self.radii[at] += radius;
-        self.means[at] += mean;
-        self.variances[at] += variance;
+    fn add_column(&mut self, xs: &Terms, first: usize, weights: &[f32], at: usize) {
+        let [middles, radii, means, variances] =
+            xs.0.each_ref().map(|all| &all[first..first + weights.len()]);
+        self.middles[at] += dot(middles, weights, |x, weight| x * weight);
+        self.means[at] += dot(means, weights, |x, weight| x * weight);
+        self.variances[at] += dot(variances, weights, |x, weight| x * weight * weight);
+        self.radii[at] += match self.is_ellipsoid {
+            true => dot(radii, weights, |x, weight| (x * weight).powi(2)),
+            false => dot(radii, weights, |x, weight| x * weight.abs()),
+        };
     }
 
     fn cells(&self) -> Vec<Cell> {
@@ -123,10 +163,11 @@ impl Factor<'_> {
             (matrix.shape()[matrix.rank() - 1], matrix.shape()[other.summed_axis()]);
         let xs = self.known.envelope().channels(axis, depth);
         let mut sums = Sums::new(weights.len() / depth, self.known.is_ellipsoid_along(axis));
+        let terms = Terms::new(&xs, 1);
         for (index, row) in weights.chunks(width).enumerate() {
             match other.summed_axis() + 1 == matrix.rank() {
-                true => sums.add_column(xs.iter().copied(), row, index),
-                false => sums.add_row(xs[index], row, 0),
+                true => sums.add_column(&terms, 0, row, index),
+                false => sums.add_row(xs[index], row),
             }
         }
         sums.cells()
@@ -172,24 +213,20 @@ pub(super) fn convolution(
     let (outputs, weights) = (layer.output_channels / layer.groups, kernel.to_f32());
     let inputs = weights.len() / (layer.output_channels * taps);
     let xs: Vec<_> = x.channels(1, inputs * layer.groups).into_iter().map(Cell::or_zero).collect();
-    let mut sums = Sums::new(layer.output_channels, false);
+    let (mut sums, terms) = (Sums::new(layer.output_channels, false), Terms::new(&xs, taps));
     if is_transposed {
         for (index, window) in weights.chunks(taps).enumerate() {
             let input = index / outputs;
             sums.add_column(
-                std::iter::repeat(xs[input]),
+                &terms,
+                input * taps,
                 window,
                 input / inputs * outputs + index % outputs,
             );
         }
     } else {
         for (output, filter) in weights.chunks(inputs * taps).enumerate() {
-            let group = &xs[output / outputs * inputs..][..inputs];
-            sums.add_column(
-                group.iter().flat_map(|&x| std::iter::repeat_n(x, taps)),
-                filter,
-                output,
-            );
+            sums.add_column(&terms, output / outputs * inputs * taps, filter, output);
         }
     }
     // Each element of a strided deconvolution's output uses only some of the kernel's taps.

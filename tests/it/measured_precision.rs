@@ -1,0 +1,230 @@
+//! The check of 16 bits beside float32, and the assumptions that a run enforces.
+
+use serde_json::Value;
+use trtforge::internals::sample_tensor;
+use trtforge::{DType, Tensor};
+
+use crate::half_precision::{checked_share, filled, weighted};
+use crate::patterns::with_numbers;
+use crate::support::{Folder, Onnx, RUN, int_attribute, value};
+
+fn report(folder: &Folder, options: &str) -> Value {
+    folder.run(&format!("check model.onnx --json --precision {options}")).succeeds().json()
+}
+
+fn scaled(shape: &[usize], seed: u64, factor: f32) -> Tensor {
+    let values = sample_tensor(DType::Float32, shape, seed);
+    Tensor::new(shape, values.to_f32().iter().map(|x| x * factor).collect())
+}
+
+/// `p` and `q` nearly cancel, which no bound shows. The matmuls before and after them are harmless.
+fn cancelling() -> Folder {
+    let nodes =
+        ["a = MatMul x w", "p = MatMul a u", "q = MatMul a v", "d = Sub p q", "y = MatMul d w"];
+    let (u, small) = (scaled(&[8, 8], 2, 1.0), scaled(&[8, 8], 3, 0.004));
+    let v =
+        Tensor::new(&[8, 8], u.to_f32().iter().zip(&*small.to_f32()).map(|(a, b)| a + b).collect());
+    let folder = Folder::with(&weighted(&nodes).constant("u", u).constant("v", v));
+    folder.input("x", &scaled(&[2, 8], 4, 1.0));
+    folder
+}
+
+#[test]
+fn the_nodes_at_fault_are_widened_and_no_others() {
+    let folder = cancelling();
+    for (options, on) in [("fp16", "generated_inputs"), ("fp16 --calibrate in", "samples")] {
+        assert_eq!(checked_share(&folder, options), 0.5);
+        let measured = &report(&folder, options)["measured"];
+        let widened = measured["widened"].as_array().unwrap();
+        assert!(["p", "q"].iter().all(|node| widened.contains(&(*node).into())), "{measured}");
+        assert_eq!((&measured["on"], &measured["cached"]), (&on.into(), &true.into()));
+    }
+    let stdout = folder.run("check model.onnx --precision fp16").succeeds().stdout;
+    assert!(
+        stdout.contains("Measured beside float32 on generated inputs")
+            && stdout.contains("Widened")
+    );
+}
+
+#[test]
+fn it_is_an_error_if_float32_layers_do_not_help() {
+    let folder = Folder::with(&with_numbers("2 8", &["y = Mul x 1e-9"]));
+    folder
+        .run("check model.onnx --precision fp16 --half-io")
+        .fails_with("even with every layer in float32");
+}
+
+#[test]
+fn a_model_that_runs_on_no_generated_inputs_says_so() {
+    let folder =
+        Folder::with(&weighted(&["a = MatMul x w", "b = Abs a", "c = Sub -1 b", "y = Sqrt c"]));
+    let report = report(&folder, "fp16");
+    assert!(report["measured"].is_null() && report["not_measured"].is_string(), "{report}");
+}
+
+#[test]
+fn the_scores_before_a_choice_are_checked_even_if_nothing_is_chosen() {
+    let nodes = [
+        "p = MatMul x u",
+        "q = MatMul x v",
+        "d = Sub p q",
+        "e = MatMul d w",
+        "g = Greater e 100",
+        "y = NonZero g",
+    ];
+    let v =
+        Tensor::new(&[8, 8], scaled(&[8, 8], 2, 1.0).to_f32().iter().map(|x| x * 1.001).collect());
+    let folder =
+        Folder::with(&weighted(&nodes).constant("u", scaled(&[8, 8], 2, 1.0)).constant("v", v));
+    assert!(!report(&folder, "fp16")["measured"]["widened"].as_array().unwrap().is_empty());
+}
+
+#[test]
+fn a_run_that_breaks_an_assumption_is_an_error() {
+    let (folder, run) =
+        (Folder::with(&weighted(&["y = MatMul x w"])), format!("{RUN} --precision fp16"));
+    for (input, cause) in
+        [(1e5, "`x` holds 100000"), (f32::NEG_INFINITY, "`x` holds -inf"), (1e-7, "too small")]
+    {
+        folder.input("x", &filled(input));
+        folder.run(&run).fails_with(cause);
+    }
+    for input in [0.0, 256.0, f32::NAN] {
+        folder.input("x", &filled(input));
+        folder.run(&run).succeeds();
+    }
+    folder.input("x", &scaled(&[2, 8], 1, 1e-7));
+    assert_eq!(checked_share(&folder, "fp16 --calibrate in"), 1.0);
+}
+
+#[test]
+fn an_overflow_beyond_the_samples_is_an_error() {
+    let folder = Folder::with(&weighted(&["e = Exp x", "y = MatMul e w"]));
+    folder.write("sample.npy", trtforge_formats::encode_npy(&filled(1.0)).unwrap());
+    folder.input("x", &filled(20.0));
+    folder
+        .run(&format!("{RUN} --precision fp16 --calibrate sample.npy"))
+        .fails_with("`y` is not finite");
+}
+
+/// `n` is an int64 input that multiplies `x`.
+fn counted() -> Onnx {
+    let nodes = ["f = Cast n", "s = Mul x f", "a = MatMul s w", "b = MatMul a w", "y = MatMul b w"];
+    let mut model = weighted(&nodes).attribute(0, int_attribute("to", 1));
+    model.graph.input.push(value("n", DType::Int64, "2 1"));
+    model
+}
+
+#[test]
+fn an_integer_input_has_no_bound_unless_its_range_is_declared() {
+    let folder = Folder::with(&counted());
+    folder.input("x", &scaled(&[2, 8], 1, 1.0));
+    folder.input("n", &Tensor::new(&[2, 1], vec![1i64, 3_000_000]));
+    assert_eq!(checked_share(&folder, "fp16"), 0.0);
+    let declared = "fp16 --input-range n=0:1";
+    folder.run(&format!("{RUN} --precision {declared}")).fails_with("`n` holds 3000000");
+    folder
+        .run(&format!("check model.onnx --calibrate in --precision {declared}"))
+        .fails_with("declared as 0 to 1");
+    folder.input("n", &Tensor::new(&[2, 1], vec![1i64, 0]));
+    assert_eq!(checked_share(&folder, declared), 1.0);
+    for (range, cause) in
+        [("m=0:1", "no input `m`"), ("n=1:0", "the lower first"), ("n=0:inf", "finite")]
+    {
+        folder
+            .run(&format!("check model.onnx --precision fp16 --input-range {range}"))
+            .fails_with(cause);
+    }
+}
+
+#[test]
+fn a_mask_before_log_softmax_may_hold_anything() {
+    let mut model = weighted(&[
+        "a = MatMul x w",
+        "s = Add a bias",
+        "l = LogSoftmax s",
+        "p = Exp l",
+        "y = Mul p l",
+    ]);
+    model.graph.input.push(value("bias", DType::Float32, "2 8"));
+    let folder = Folder::with(&model);
+    folder.input("x", &scaled(&[2, 8], 1, 1.0));
+    folder.input("bias", &Tensor::new(&[2, 8], [0.0, -1e9f32].repeat(8)));
+    assert_eq!(checked_share(&folder, "fp16"), 1.0);
+}
+
+#[test]
+fn what_a_reader_needs_reaches_back_through_matmuls_tables_and_sums() {
+    let float16_layers = |model: &Onnx| {
+        let layers =
+            Folder::with(model).run("check model.onnx --layers --precision fp16").succeeds().stdout;
+        layers
+            .lines()
+            .filter(|line| line.starts_with('%') && line.contains(": float16"))
+            .map(String::from)
+            .collect::<Vec<_>>()
+    };
+    let after_two =
+        |rest: &[&str]| weighted(&[&["a = MatMul x w", "b = MatMul a w"], rest].concat());
+    assert!(
+        float16_layers(&after_two(&["y = Cast b"]).attribute(2, int_attribute("to", 7))).is_empty()
+    );
+    assert!(float16_layers(&after_two(&["t = Tanh b", "y = Atanh t"])).is_empty());
+    assert!(float16_layers(&after_two(&["s = Mul b 50", "y = Sin s"])).is_empty());
+    let logarithm = float16_layers(&after_two(&["p = Softmax b", "m = ReduceMean p", "y = Log m"]));
+    assert!(!logarithm.is_empty() && !logarithm.iter().any(|line| line.contains("SoftMax")));
+
+    let table = Tensor::vector((0..5000u16).map(f32::from).collect());
+    let mut lookup = Onnx::new("", &["g = Gather table x", "y = Cast g"])
+        .attribute(1, int_attribute("to", 7))
+        .constant("table", table);
+    lookup.graph.input = vec![value("x", DType::Int64, "4")];
+    assert!(float16_layers(&lookup).is_empty());
+}
+
+#[test]
+fn a_model_in_one_16_bit_type_becomes_the_other() {
+    for (from, precision, to) in
+        [(DType::BFloat16, "fp16", "float16"), (DType::Float16, "bf16", "bfloat16")]
+    {
+        let mut model =
+            Onnx::new("", &["y = MatMul x w"]).constant("w", sample_tensor(from, &[8, 8], 1));
+        model.graph.input = vec![value("x", from, "2 8")];
+        let check = |options: &str| {
+            let command = format!("check model.onnx --layers --precision {precision}{options}");
+            Folder::with(&model).run(&command).succeeds().stdout
+        };
+        let layers = check("");
+        assert!(layers.contains(&format!(": {to}[2, 8] = MatrixMultiply")), "{layers}");
+        assert!(layers.contains(&format!(": {from}[2, 8] = input")), "{layers}");
+        assert!(precision == "bf16" || !check(" --target sm75").contains("bfloat16["));
+    }
+}
+
+#[test]
+#[ignore = "needs TensorRT; run `cargo xtask test`"]
+fn float32_sums_are_asked_for_and_cost_no_kernel() {
+    let nodes = [
+        "a = Conv x k",
+        "b = Relu a",
+        "c = Conv b k",
+        "d = Conv b k2",
+        "e = Add c d",
+        "y = MatMul e w",
+    ];
+    let kernel = |seed| scaled(&[16, 16, 1, 1], seed, 0.25);
+    let model = Onnx::new("1 16 8 8", &nodes).constant("k", kernel(1)).constant("k2", kernel(2));
+    let folder = Folder::with(&model.constant("w", scaled(&[8, 8], 3, 0.25)));
+    let [asked, fast] = ["", " --fast-sums"].map(|option| {
+        let totals = folder
+            .run(&format!("inspect model.onnx --json --precision fp16{option}"))
+            .succeeds()
+            .json()["totals"]
+            .take();
+        folder.run(&format!("export model.onnx -o out.onnx --precision fp16{option}")).succeeds();
+        let casts = folder.read("out.onnx").windows(4).filter(|word| word == b"Cast").count();
+        (totals["launches"].clone(), totals["weight_bytes"].clone(), casts)
+    });
+    assert_eq!((&asked.0, &asked.1), (&fast.0, &fast.1));
+    assert!(asked.2 > fast.2);
+}
