@@ -69,7 +69,10 @@ fn by_size(values: &[f64], part: &[usize]) -> Option<Halves> {
     // Values of all sizes leave a gap near 0 by chance.
     let is_narrow = |run: &&[[f64; 2]]| run[run.len() - 1][1] <= run[0][0] * SIZE_GAP;
     let least_large = runs.skip(1).find(is_narrow)?[0][0];
-    Some(part.iter().partition(|&&at| values[at].abs() < least_large))
+    let (small, large): Halves = part.iter().partition(|&&at| values[at].abs() < least_large);
+    // Among a few values, one is that small by chance, unless the others are a fill.
+    let is_fill = large.iter().all(|&at| values[at].abs() <= 2.0 * least_large);
+    (is_fill || small.iter().filter(|&&at| values[at] != 0.0).count() > 1).then_some((small, large))
 }
 
 /// Splits at the highest gap in the scales of the channels along an axis.

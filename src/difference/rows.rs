@@ -47,7 +47,12 @@ pub(crate) fn choosing_layers(network: &Network) -> impl Iterator<Item = &Layer>
 impl Ties {
     /// One for each output.
     pub fn of(network: &Network) -> Vec<Self> {
-        let choices: HashSet<_> = choosing_layers(network).map(|layer| layer.outputs[0]).collect();
+        // A converter's own test for a special case, such as a range of 0, is no choice of the model's.
+        let selects = network.layers.iter().filter(|layer| layer.kind == LayerKind::Select);
+        let guards: HashSet<_> = selects.map(|select| (select.inputs[0], &select.source)).collect();
+        let choices = choosing_layers(network)
+            .filter(|layer| !guards.contains(&(Some(layer.outputs[0]), &layer.source)));
+        let choices: HashSet<_> = choices.map(|layer| layer.outputs[0]).collect();
         let chooses = |layer: &Layer| layer.outputs.iter().any(|id| choices.contains(id));
         let is_chosen = network.downstream(|layer, follows| follows || chooses(layer));
         let nesting = Nesting::of(network);

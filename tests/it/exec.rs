@@ -42,7 +42,8 @@ fn it_builds_what_build_does_with_the_same_settings() {
             "{theirs}"
         );
     }
-    assert_eq!(folder.path("cache/trtforge").read_dir().unwrap().count(), 7);
+    // Seven engines, and a check of each 16-bit type.
+    assert_eq!(folder.path("cache/trtforge").read_dir().unwrap().count(), 9);
     assert!(folder.run(&format!("{BUILD} --verbose")).succeeds().stderr.contains("DEBUG"));
 }
 
@@ -130,7 +131,7 @@ fn options_without_effect_get_a_note() {
     ] {
         folder.run(&format!("{BUILD} --shapes=in:0:1x8 {options}")).succeeds();
     }
-    assert_eq!(folder.path("cache/trtforge").read_dir().unwrap().count(), 4);
+    assert_eq!(folder.path("cache/trtforge").read_dir().unwrap().count(), 5);
 }
 
 #[test]

@@ -22,7 +22,9 @@ fn narrowed(model: &Onnx, precision: Precision, inputs_and_outputs: bool) -> Str
 
 #[test]
 fn casts_are_only_where_the_type_must_change() {
-    let model = weighted(&["a = MatMul x w", "b = Relu a", "c = MatMul b w", "y = Add c b"]);
+    let model =
+        with_numbers("16 32", &["a = MatMul x w", "b = Relu a", "c = MatMul b w", "y = Add c b"])
+            .constant("w", sample_tensor(DType::Float32, &[32, 32], 1));
     assert_eq!(
         narrowed(&model, Precision::Bf16, false),
         "Cast(BFloat16) MatMul Relu MatMul Sum Cast(Float32)"

@@ -12,6 +12,10 @@ fn report(folder: &Folder, options: &str) -> Value {
     folder.run(&format!("check model.onnx --json --precision {options}")).succeeds().json()
 }
 
+fn second_input(folder: &Folder, name: &str, tensor: &Tensor) {
+    folder.write("in/input_1.pb", trtforge_formats::onnx::encode_tensor(name, tensor));
+}
+
 fn scaled(shape: &[usize], seed: u64, factor: f32) -> Tensor {
     let values = sample_tensor(DType::Float32, shape, seed);
     Tensor::new(shape, values.to_f32().iter().map(|x| x * factor).collect())
@@ -87,7 +91,7 @@ fn a_run_that_breaks_an_assumption_is_an_error() {
         [(1e5, "`x` holds 100000"), (f32::NEG_INFINITY, "`x` holds -inf"), (1e-7, "too small")]
     {
         folder.input("x", &filled(input));
-        folder.run(&run).fails_with(cause);
+        folder.run(&run).ends_with_error(cause);
     }
     for input in [0.0, 256.0, f32::NAN] {
         folder.input("x", &filled(input));
@@ -104,7 +108,7 @@ fn an_overflow_beyond_the_samples_is_an_error() {
     folder.input("x", &filled(20.0));
     folder
         .run(&format!("{RUN} --precision fp16 --calibrate sample.npy"))
-        .fails_with("`y` is not finite");
+        .ends_with_error("`y` is not finite");
 }
 
 /// `n` is an int64 input that multiplies `x`.
@@ -119,14 +123,14 @@ fn counted() -> Onnx {
 fn an_integer_input_has_no_bound_unless_its_range_is_declared() {
     let folder = Folder::with(&counted());
     folder.input("x", &scaled(&[2, 8], 1, 1.0));
-    folder.input("n", &Tensor::new(&[2, 1], vec![1i64, 3_000_000]));
+    second_input(&folder, "n", &Tensor::new(&[2, 1], vec![1i64, 3_000_000]));
     assert_eq!(checked_share(&folder, "fp16"), 0.0);
     let declared = "fp16 --input-range n=0:1";
-    folder.run(&format!("{RUN} --precision {declared}")).fails_with("`n` holds 3000000");
+    folder.run(&format!("{RUN} --precision {declared}")).ends_with_error("`n` holds 3000000");
     folder
         .run(&format!("check model.onnx --calibrate in --precision {declared}"))
         .fails_with("declared as 0 to 1");
-    folder.input("n", &Tensor::new(&[2, 1], vec![1i64, 0]));
+    second_input(&folder, "n", &Tensor::new(&[2, 1], vec![1i64, 0]));
     assert_eq!(checked_share(&folder, declared), 1.0);
     for (range, cause) in
         [("m=0:1", "no input `m`"), ("n=1:0", "the lower first"), ("n=0:inf", "finite")]
@@ -149,8 +153,8 @@ fn a_mask_before_log_softmax_may_hold_anything() {
     model.graph.input.push(value("bias", DType::Float32, "2 8"));
     let folder = Folder::with(&model);
     folder.input("x", &scaled(&[2, 8], 1, 1.0));
-    folder.input("bias", &Tensor::new(&[2, 8], [0.0, -1e9f32].repeat(8)));
-    assert_eq!(checked_share(&folder, "fp16"), 1.0);
+    second_input(&folder, "bias", &Tensor::new(&[2, 8], [0.0, -1e9f32].repeat(8)));
+    assert_eq!(checked_share(&folder, "fp16 --input-range x=-1:1"), 1.0);
 }
 
 #[test]

@@ -110,7 +110,5 @@ fn tensors_are_taken_as_numpy_users_save_them() {
     run("two.npz").fails_with("no input is named `arr_0`, `arr_1`");
     run("other.npz").fails_with("no input is named `data`");
     folder.run("check model.onnx --precision fp16 --calibrate samples --half-io").succeeds();
-    folder
-        .run("check model.onnx --precision fp16 --calibrate samples --dim n=2")
-        .fails_with("samples/b.npy: input `x` has the shape [1]");
+    folder.run("check model.onnx --precision fp16 --calibrate samples --dim n=2").succeeds();
 }

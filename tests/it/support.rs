@@ -189,6 +189,17 @@ impl Finished {
         self
     }
 
+    /// Status 1, and after any notes an error that holds `cause`.
+    #[track_caller]
+    pub fn ends_with_error(&self, cause: &str) {
+        let last = self.stderr.lines().last().unwrap_or_default();
+        assert!(
+            self.status == Some(1) && last.starts_with("error: ") && last.contains(cause),
+            "{}",
+            self.stderr
+        );
+    }
+
     /// Status 1, and one error on stderr that holds `cause`.
     #[track_caller]
     pub fn fails_with(&self, cause: &str) {

@@ -279,7 +279,7 @@ fn matmuls_that_share_weights_each_get_a_scale() {
         .constant("w", weights(1))
         .constant("small", Tensor::scalar(1f32 / 256.0));
     let task = Task::new(model, rows);
-    let compiled = task.narrowest(Precision::Int8);
+    let compiled = task.narrowest(Int8);
     assert_eq!(schemes(&compiled), ["int8"]);
     assert!(task.error_of(&compiled) < 0.03, "{}", task.error_of(&compiled));
 }
@@ -298,7 +298,7 @@ fn a_matmul_that_the_samples_never_ran_is_not_quantized() {
         .constant("w", weights(1))
         .constant("zeros", Tensor::vector(vec![0i64; 2]));
     let task = Task::new(model.constant("table", random(&[16, WIDTH], 5, |_, x| x * 20.0)), rows);
-    let compiled = task.narrowest(Precision::Int8);
+    let compiled = task.narrowest(Int8);
     assert_eq!(schemes(&compiled), ["float16", "int8"]);
     assert!(task.error_of(&compiled) < 0.01, "{}", task.error_of(&compiled));
 }

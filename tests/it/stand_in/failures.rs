@@ -72,7 +72,7 @@ fn a_saved_engine_keeps_what_its_16_bits_assume() {
     for model in ["engine", "model.onnx --precision fp16"] {
         let run = format!("run {model} --device gpu --inputs in --outputs out");
         gpu.folder.input("x", &crate::half_precision::filled(1e5));
-        gpu.run(&run).fails_with("`x` holds 100000");
+        gpu.run(&run).ends_with_error("`x` holds 100000");
         gpu.folder.input("x", &crate::half_precision::filled(1.0));
         gpu.run(&run).succeeds();
     }
