@@ -128,7 +128,9 @@ def log_precision(precision: Report) -> None:
             *(measured["on"].replace("_", " "), measured["error"], len(measured["widened"])),
         )
     if reason := precision.get("not_measured"):
-        logger.warning("Not measured, as no generated inputs suit the model (%s); see calibrate=", reason)
+        logger.warning(
+            "Not measured, as no generated inputs suit the model (%s); see calibrate=", reason
+        )
     match precision.get("quantization"):
         case {"error": None}:
             logger.warning(

@@ -15,7 +15,11 @@ def write_case(folder, seed, kind):
     g = {"any": Graph, "data": DataGraph, "numeric": NumericGraph}[kind](seed)
     inputs, wanted = list(g.values), g.r.randint(5, 30) + 10 * (kind == "data")
     while len(g.nodes) < wanted:
-        steps = {"any": STEPS, "data": ALL_STEPS if g.nodes else DECIDING, "numeric": NUMERIC_STEPS}[kind]
+        steps = {
+            "any": STEPS,
+            "data": ALL_STEPS if g.nodes else DECIDING,
+            "numeric": NUMERIC_STEPS,
+        }[kind]
         with contextlib.suppress(Reject):
             g.step(g.r.choices(list(steps), list(steps.values()))[0])
     outputs = [v for v in g.values[len(inputs) :] if not v.is_read or g.r.random() < 0.1]

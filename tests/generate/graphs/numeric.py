@@ -51,12 +51,15 @@ def dense(g):
 
 
 def activation(g):
-    return g.op(g.r.choice("Relu Tanh Sigmoid Gelu Softplus Elu Abs Sin Cos".split()), g.rows())
+    return g.op(
+        g.r.choice(["Relu", "Tanh", "Sigmoid", "Gelu", "Softplus", "Elu", "Abs", "Sin", "Cos"]),
+        g.rows(),
+    )
 
 
 def arithmetic(g):
     other = g.rows() if g.r.random() < 0.6 else g.real(1e-6, 1e-3, 0.5, 7, 300, 1e4)
-    return g.op(g.r.choice("Add Add Sub Mul Mul Max".split()), g.rows(), other)
+    return g.op(g.r.choice(["Add", "Add", "Sub", "Mul", "Mul", "Max"]), g.rows(), other)
 
 
 def exponential(g):
@@ -76,7 +79,7 @@ def logarithm(g):
         x = g.op("CumSum", g.op("Softmax", x), g.const(1))
     else:
         x = g.op("Add", g.op("Mul", x, x), g.real(1e-8, 1e-3))
-    return g.op(g.r.choice("Log Log Log Sqrt Reciprocal".split()), x)
+    return g.op(g.r.choice(["Log", "Log", "Log", "Sqrt", "Reciprocal"]), x)
 
 
 def inverse(g):
