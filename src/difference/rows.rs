@@ -209,7 +209,7 @@ pub(super) fn match_rows(
     let reach = if width == 1 { (most / 2).max(2) } else { most };
     let reach = reach.min(MOST_COMPARISONS / (2 * most * batch * width).max(1));
     let mut matched: Vec<_> = tables.iter().map(|table| table.expected.to_vec()).collect();
-    let mut unmatched = most * batch;
+    let (mut unmatched, mut of_lists) = (0, 0.0);
     for item in 0..batch {
         let (rows, is_taken) = (
             counts.map(|count| item * count..(item + 1) * count),
@@ -217,7 +217,8 @@ pub(super) fn match_rows(
         );
         let (partners, rivals) = Lists { tables: &tables, rows, is_taken }
             .partners(reach * usize::from(may_move), limit);
-        unmatched -= partners.len() + rivals;
+        unmatched += most - partners.len() - rivals;
+        of_lists += share_beyond_chance(most - partners.len() - rivals, most) / batch as f64;
         for (Table { width, actual, .. }, matched) in tables.iter().zip(&mut matched) {
             for [to, from] in partners.iter().map(|pair| pair.map(|row| row * width)) {
                 matched[to..to + width].copy_from_slice(&actual[from..from + width]);
@@ -227,5 +228,7 @@ pub(super) fn match_rows(
     let tensors = pairs.iter().zip(matched).map(|((output, _), values)| {
         Tensor::new(output.tensor.shape(), values).cast(output.tensor.dtype())
     });
-    Some((tensors.collect(), share_beyond_chance(unmatched, most * batch)))
+    // Each ranked list of a batch has its own cut-off.
+    let of_all = share_beyond_chance(unmatched, most * batch);
+    Some((tensors.collect(), if may_move { of_all.min(of_lists) } else { of_all }))
 }

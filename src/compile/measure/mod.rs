@@ -1,6 +1,7 @@
 //! Measures a model in a reduced precision against its float32 form, on the evaluator: on the user's
 //! samples, or else on small generated inputs.
 
+mod generated;
 pub(crate) mod harm;
 mod ranges;
 mod samples;
@@ -191,7 +192,9 @@ impl Conversion<'_> {
         samples.map_or(Ok(()), |samples| samples.files.check_unchanged())?;
         check_unchanged(&self.model.files)?;
         let measurement = measurement?;
-        if let Some((cache, key)) = cache.filter(|_| !measurement.is_cached)
+        // An obstacle, such as a missing library, may be gone next time.
+        if let Some((cache, key)) =
+            cache.filter(|_| !measurement.is_cached && measurement.obstacle.is_none())
             && let Err(error) = cache.put_value(key, &measurement)
         {
             observer.notice(&Notice::NotCached(cache.folder.to_owned(), error.to_string()));

@@ -118,7 +118,7 @@ def test_calibration_takes_a_generator(caplog):
 def test_a_generator_is_as_good_an_option_as_a_list():
     def report(kind):
         options = {"precision": "fp16", "fp32_ops": kind(["MatMul"]), "targets": kind(["sm89"])}
-        return trtforge.compile(linear(), **options, **BATCH).precision
+        return trtforge.compile(linear(), cache=False, **options, **BATCH).precision
 
     assert (
         report(iter)
@@ -161,10 +161,17 @@ def test_what_is_finished_needs_neither_its_files_nor_its_directory(monkeypatch)
     assert engine.save("engine")["engine_bytes"] == Path("engine").stat().st_size
 
 
+def test_a_run_outside_a_declared_range_is_an_error():
+    model = trtforge.compile(linear(), precision="fp16", input_ranges={"x": (0, 1)}, **BATCH)
+    assert model.precision["measured"]["error"] < 1e-2
+    with pytest.raises(trtforge.InputError, match="from 0 to 1"):
+        model.run({"x": np.full((1, 32), 2, np.float32)}, device="cpu")
+
+
 def test_export_tells_what_the_precision_did(caplog):
     with caplog.at_level(logging.INFO, "trtforge"):
         report = trtforge.export(linear(), "out.onnx", precision="int8", weights_only=True)
-    assert report["precision"]["quantization"] and "the error is unknown" in caplog.text
+    assert report["precision"]["quantization"] and "real inputs is unknown" in caplog.text
 
 
 @pytest.mark.parametrize(
