@@ -71,17 +71,24 @@ impl Widener<'_> {
             if error <= limit * share {
                 return Ok((widened, error));
             }
-            let suspects = self.suspects(&widened, sample)?;
-            if suspects.is_empty() {
+            let all: HashSet<_> =
+                self.narrow_nodes(self.types).into_iter().map(String::from).collect();
+            let least = worst(self.errors(&all, &[sample])?);
+            if least > limit * share {
                 // What is left with every layer in float32 comes from the inputs' and outputs' types, or
                 // else is as far as two float32 results lie apart.
                 let settings = &self.trials.conversion.compiler.settings;
+                let error = worst(self.errors(&all, self.samples)?);
                 return match error > limit
                     && (settings.half.inputs_and_outputs || !settings.port_types.is_empty())
                 {
                     true => Err(Error::PortsTooNarrow { error, limit }),
-                    false => Ok((widened, error)),
+                    false => Ok((all, error)),
                 };
+            }
+            let suspects = self.suspects(&widened, sample)?;
+            if suspects.is_empty() {
+                return Ok((widened, error));
             }
             failed.push(sample);
             let with = |count: usize| {
@@ -108,16 +115,18 @@ impl Widener<'_> {
         }
     }
 
+    /// Each once, in order.
+    fn narrow_nodes(&self, types: &[TypePlan]) -> Vec<&str> {
+        let (pairs, mut seen) = (types.iter().zip(&self.trials.float.segments), HashSet::new());
+        let nodes = pairs.flat_map(|(types, segment)| types.narrow_nodes(&segment.network));
+        nodes.filter(|node| seen.insert(*node)).collect()
+    }
+
     /// The nodes that are still in 16 bits, each with what widening it costs. Those that do the most harm for
     /// their cost come first.
     fn suspects(&self, widened: &HashSet<String>, sample: usize) -> Result<Vec<(String, f64)>> {
-        let (segments, mut seen) = (&self.trials.float.segments, HashSet::new());
-        let types = self.varied(|types, network| types.widened(network, widened));
-        let nodes = types
-            .iter()
-            .zip(segments)
-            .flat_map(|(types, segment)| types.narrow_nodes(&segment.network));
-        let nodes: Vec<_> = nodes.filter(|node| seen.insert(*node)).collect();
+        let nodes =
+            self.narrow_nodes(&self.varied(|types, network| types.widened(network, widened)));
         let most_trials = (SEARCH_WORK / self.trials.work()).clamp(TRIALS[0], TRIALS[1]);
         let mut phase = self.trials.phase("Finding the layers that need float32", most_trials);
         let harms = harms(nodes.len(), [FIRST_RUNS, most_trials], |runs| {
