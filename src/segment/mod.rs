@@ -114,8 +114,12 @@ impl Segment {
 
     /// Checks the model's inputs, and gives them the engine's types.
     pub fn engine_inputs(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-        let pairs = self.profiles.fit(inputs)?.into_iter().zip(&self.network.inputs);
-        Ok(pairs.map(|(tensor, port)| tensor.cast(self.network[port.tensor].dtype)).collect())
+        Ok(self.in_engine_types(&self.profiles.fit(inputs)?))
+    }
+
+    fn in_engine_types(&self, inputs: &[Tensor]) -> Vec<Tensor> {
+        let pairs = inputs.iter().zip(&self.network.inputs);
+        pairs.map(|(tensor, port)| tensor.cast(self.network[port.tensor].dtype)).collect()
     }
 
     /// Gives the engine's outputs the model's types.
@@ -143,13 +147,26 @@ impl Segment {
         let Network { assumptions, inputs: ports, .. } = &self.network;
         let (names, inputs) = (ports.iter().map(|port| &*port.name), self.profiles.fit(inputs)?);
         let are_finite = assumptions.check_inputs(names.zip(&inputs))?;
-        let outputs =
-            match evaluator.run(&self.engine_inputs(&inputs)?, &|| observer.is_cancelled()) {
-                Err(Failure { error: EvalError::Stopped, .. }) => return Err(Error::Cancelled),
-                outputs => self.model_outputs(&outputs?),
-            };
+        let outputs = self.evaluate(evaluator, &inputs, &mut |_, _| {}, (observer, &|| false))?;
         let names = self.outputs.iter().map(|output| &*output.name);
         assumptions.check_outputs(names.zip(&outputs).filter(|_| are_finite))?;
         Ok(outputs)
+    }
+
+    /// For inputs that fit the profiles. It checks no assumption, and fails once `is_overdue`.
+    pub(crate) fn evaluate(
+        &self,
+        evaluator: &mut Evaluator,
+        inputs: &[Tensor],
+        observe: trtforge_eval::Observe,
+        (observer, is_overdue): (&dyn Observer, &dyn Fn() -> bool),
+    ) -> Result<Vec<Tensor>> {
+        let is_stopped = || observer.is_cancelled() || is_overdue();
+        match evaluator.run_observed(&self.in_engine_types(inputs), observe, &is_stopped) {
+            Err(Failure { error: EvalError::Stopped, .. }) if observer.is_cancelled() => {
+                Err(Error::Cancelled)
+            }
+            outputs => Ok(self.model_outputs(&outputs?)),
+        }
     }
 }

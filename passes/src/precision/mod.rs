@@ -13,7 +13,7 @@ mod scaling;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use trtforge_layers::{Layer, Network, ValueRange};
+use trtforge_layers::{Assumptions, Layer, Network, ValueRange};
 use trtforge_tensor::{DType, Tensor};
 
 pub use choose::Reason;
@@ -126,6 +126,14 @@ impl Policy {
     /// The largest finite number of the 16-bit type.
     pub fn largest(&self) -> f32 {
         if self.dtype == DType::Float16 { 65504.0 } else { f32::from_bits(0x7f7f_0000) }
+    }
+
+    /// The ranges that a user has declared.
+    pub fn declared_ranges(&self) -> Assumptions {
+        let range = |(name, &[low, high]): (&String, &[f64; 2])| {
+            (name.clone(), ValueRange { low, high, least_peak: 0.0 })
+        };
+        Assumptions { inputs: self.input_ranges.iter().map(range).collect(), ..Default::default() }
     }
 
     /// What an input is taken to stay within, and its usual size. `None` if nothing is assumed.

@@ -20,6 +20,8 @@ const LARGEST_ANGLE: f64 = 16.0;
 const STEEP_FROM: f64 = 0.9;
 /// An error in a score is the relative error of its weight.
 const LARGEST_SCORE_ERROR: f64 = 0.125;
+/// Scores that no normalization precedes grow with the inputs, and float16 is measured on small ones only.
+const UNMEASURED_GROWTH: f64 = 4.0;
 /// A tensor that stays above this has no small values to lose.
 const NOT_SMALL: f64 = 1.0 / 1024.0;
 /// The least that masks are filled with.
@@ -61,7 +63,7 @@ pub(crate) fn float32_needs(
     residual_sums(network).into_iter().for_each(|id| needs[id.index()] = Some(Reason::Residual));
     for (reason, is_needed) in [
         (Reason::SmallValues, finder.small_values()),
-        (Reason::Steep, finder.digits(|layer| finder.is_steep(layer))),
+        (Reason::Steep, finder.digits()),
         (Reason::Rounded, finder.steps(&is_counted)),
         (Reason::Rounded, finder.ranked(&is_counted)),
         (Reason::Rounded, finder.integers()),
@@ -133,10 +135,10 @@ impl<'f> Finder<'f> {
 
     /// Reaches back through matmuls. Before a normalization, an attention or a convolution lies most of a
     /// deep model, so the check of the outputs decides on that.
-    fn digits(&self, is_reader: impl Fn(&Layer) -> bool) -> Vec<bool> {
+    fn digits(&self) -> Vec<bool> {
         use LayerKind::*;
         self.reach(
-            |layer| if is_reader(layer) { &layer.inputs } else { &[] },
+            |layer| if self.is_steep(layer) { &layer.inputs } else { &[] },
             |layer| {
                 matches!(layer.kind, MatrixMultiply(..))
                     || !(layer.kind.is_product()
@@ -160,9 +162,13 @@ impl<'f> Finder<'f> {
                     Some(only),
                     None,
                 ) => id = only,
-                (kind, ..) => {
-                    let has_no_mask =
-                        |largest: &f64| kind.is_product() || *largest < MASK_FILL / 2.0;
+                (kind, first, _) => {
+                    let before = first.and_then(|id| self.origins.producer(id));
+                    let only_scales = matches!(kind, LayerKind::ElementWise(Div | Prod))
+                        && before.is_some_and(|before| before.kind.is_product());
+                    let has_no_mask = |largest: &f64| {
+                        kind.is_product() || only_scales || *largest < MASK_FILL / 2.0
+                    };
                     return self
                         .policy
                         .samples
@@ -180,9 +186,15 @@ impl<'f> Finder<'f> {
         // Such a softmax picks one of two close scores by their rounding, which few inputs show.
         if let (LayerKind::SoftMax { .. }, &[Some(scores)]) = (&layer.kind, &layer.inputs[..]) {
             let digits = if self.policy.dtype == DType::Float16 { 11 } else { 8 };
+            let allowed = match self.sizes[scores].depth {
+                Some(_) if self.policy.dtype == DType::Float16 => {
+                    LARGEST_SCORE_ERROR / UNMEASURED_GROWTH
+                }
+                _ => LARGEST_SCORE_ERROR,
+            };
             return self
                 .largest_score(scores)
-                .is_some_and(|largest| largest * 0.5f64.powi(digits) > LARGEST_SCORE_ERROR);
+                .is_some_and(|largest| largest * 0.5f64.powi(digits) > allowed);
         }
         let (LayerKind::Unary(function), &[Some(x)]) = (&layer.kind, &layer.inputs[..]) else {
             return false;
@@ -232,17 +244,17 @@ impl<'f> Finder<'f> {
             })
             .collect();
         // A key that barely enters an attention's mask has little weight either way.
+        let is_fill =
+            |id: TensorId| !self.follows_product[id.index()] && self.sizes[id].usual >= MASK_FILL;
         let masks = self.network.layers.iter().filter_map(|layer| match layer.kind {
-            Select if layer.operands().skip(1).any(|id| self.sizes[id].usual >= MASK_FILL) => {
-                layer.inputs[0]
-            }
+            Select if layer.operands().skip(1).any(is_fill) => layer.inputs[0],
             Attention { .. } => layer.inputs.get(3).copied()?,
             _ => None,
         });
         let is_mask = self.network.upstream(masks, |layer| {
             layer.operands().filter(|&id| self.network[id].dtype == DType::Bool).collect()
         });
-        self.digits(|layer| match layer.kind {
+        let jumps = |layer: &Layer| match layer.kind {
             Cast(to) => !to.is_float(),
             Unary(Ceil | Floor | Round | Sign) | Activation { function: ThresholdedRelu, .. } => {
                 true
@@ -258,7 +270,12 @@ impl<'f> Finder<'f> {
                     || tests_infinity)
             }
             _ => false,
-        })
+        };
+        // Few inputs lie at a jump, so the check of the outputs would not see it.
+        self.reach(
+            |layer| if jumps(layer) { &layer.inputs } else { &[] },
+            |layer| !self.picks(layer),
+        )
     }
 
     /// Scores that are ranked or select rows, and coordinates. Those that nearly tie change places with any

@@ -2,7 +2,6 @@
 
 use std::cell::RefCell;
 
-use trtforge_layers::{Assumptions, ValueRange};
 use trtforge_passes::precision;
 use trtforge_tensor::{DType, Tensor};
 
@@ -29,13 +28,7 @@ impl Trials<'_> {
     /// Makes up small inputs, and runs the float32 network on them, whose ranges `policy` learns.
     /// Returns why it accepts none, if so.
     pub fn generate(&mut self, policy: &mut precision::Policy) -> Result<Option<String>> {
-        let range = |(name, &[low, high]): (&String, &[f64; 2])| {
-            (name.clone(), ValueRange { low, high, least_peak: 0.0 })
-        };
-        let assumptions = &Assumptions {
-            inputs: policy.input_ranges.iter().map(range).collect(),
-            ..Assumptions::default()
-        };
+        let assumptions = &policy.declared_ranges();
         let largest =
             if policy.dtype == DType::Float16 { LARGEST_IN_FLOAT16 } else { f32::INFINITY };
         policy.samples.are_generated = true;

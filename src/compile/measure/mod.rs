@@ -143,7 +143,7 @@ impl Conversion<'_> {
             .map_or((profiles, recognised), |(profiles, float)| (*profiles, float));
 
         let mut types = None;
-        let measurement = conversion.cached(float.1, samples.as_ref(), || {
+        let measurement = conversion.cached(float, samples.as_ref(), || {
             let (measurement, of_float) = conversion.measure_on(float, samples.as_ref(), policy)?;
             types = Some(of_float).filter(|_| of_samples.is_none());
             Ok(measurement)
@@ -166,7 +166,7 @@ impl Conversion<'_> {
 
     fn cached(
         &self,
-        float: &Partition,
+        (profiles, float): (&Profiles, &Partition),
         samples: Option<&Samples>,
         measure: impl FnOnce() -> Result<Measurement>,
     ) -> Result<Measurement> {
@@ -179,6 +179,15 @@ impl Conversion<'_> {
                 ("measurement", settings.precision, &settings.quantization, &settings.half),
                 (&settings.port_types, settings.target.release, self.retry.is_plain),
                 samples.map(|samples| samples.hash.as_bytes()),
+                // Generated inputs can have these shapes, which no network holds.
+                Vec::from_iter(
+                    profiles
+                        .span
+                        .inputs
+                        .iter()
+                        .filter(|_| samples.is_none())
+                        .map(|input| input.range().opt),
+                ),
                 outside.map(|file| *blake3::hash(&file.bytes()).as_bytes()),
             );
             Ok(CacheKey::of(float.segments.iter().map(|segment| &segment.network), &rest))

@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use trtforge_eval::{EvalError, Evaluator, Failure};
+use trtforge_eval::Evaluator;
 use trtforge_layers::{TensorId, ValueRange};
 use trtforge_passes::precision::{self, largest_finite};
 use trtforge_tensor::Tensor;
@@ -113,20 +113,15 @@ impl<'t> Trials<'t> {
         } else {
             usize::MAX
         };
-        let outputs = Evaluator::new(Cow::Borrowed(&segment.network)).run_observed(
-            &segment.engine_inputs(inputs)?,
+        segment.evaluate(
+            &mut Evaluator::new(Cow::Borrowed(&segment.network)),
+            &segment.profiles.fit(inputs)?,
             &mut |id, tensor| {
                 layers.fetch_add(1, Relaxed);
                 observe(id, tensor)
             },
-            &|| observer.is_cancelled() || layers.load(Relaxed) > most,
-        );
-        match outputs {
-            Err(Failure { error: EvalError::Stopped, .. }) if observer.is_cancelled() => {
-                Err(Error::Cancelled)
-            }
-            outputs => Ok(segment.model_outputs(&outputs?)),
-        }
+            (&**observer, &|| layers.load(Relaxed) > most),
+        )
     }
 
     /// The float32 network's outputs. `ranges` learns the largest values, if it is given.
@@ -200,19 +195,24 @@ impl<'t> Trials<'t> {
 
     /// Fails if a sample contradicts what the settings say of the inputs and outputs.
     fn check_ports(&self, inputs: &[Tensor], outputs: &[Tensor]) -> Result<()> {
-        let (settings, model) = (&self.conversion.compiler.settings, self.conversion.model);
-        let inputs = || self.profiles.span.names().into_iter().zip(inputs);
+        let (model, Some(policy)) = (self.conversion.model, self.conversion.policy(self.profiles))
+        else {
+            return Ok(());
+        };
+        let (inputs, declared) =
+            (|| self.profiles.span.names().into_iter().zip(inputs), policy.declared_ranges());
         for (name, tensor) in inputs() {
-            let Some(&[low, high]) = settings.half.input_ranges.get(name) else { continue };
-            if let Some(value) = (ValueRange { low, high, least_peak: 0.0 }).outlier(tensor) {
+            let Some(range @ ValueRange { low, high, .. }) = declared.inputs.get(name) else {
+                continue;
+            };
+            if let Some(value) = range.outlier(tensor) {
                 bad_inputs!(
                     "input `{name}` holds {value}, and its range is declared as {low} to {high}"
                 );
             }
         }
-        let policy = self.conversion.policy(self.profiles).filter(|policy| policy.narrows_ports);
         let mut ports = inputs().chain(model.names(&model.graph.outputs).into_iter().zip(outputs));
-        if let Some(policy) = policy
+        if policy.narrows_ports
             && let Some((name, _)) =
                 ports.find(|(_, tensor)| largest_finite(tensor) > policy.largest())
         {

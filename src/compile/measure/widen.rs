@@ -12,12 +12,10 @@ use crate::{Error, Result};
 /// The shares of the tolerance that an error may reach. Other inputs differ more from generated ones
 /// than from samples.
 const OF_SAMPLES: f64 = 0.8;
-const OF_GENERATED: f64 = 0.6;
-/// After a failure on generated inputs, up to this cost more is spent to bring the error down to this share, or
-/// to this many times the least that the cost allows.
-const COST_FOR_AIM: f64 = 0.04;
+const OF_GENERATED: f64 = 0.4;
+/// After a failure on generated inputs, up to this cost is spent to bring the error down to this share.
+const COST_FOR_AIM: f64 = 0.08;
 const AIM: f64 = 0.1;
-const NEAR_ENOUGH: f64 = 1.1;
 /// The work to spend on one search for the nodes at fault, and the trials that it then takes.
 const SEARCH_WORK: usize = 1 << 33;
 const TRIALS: [usize; 2] = [32, 256];
@@ -36,6 +34,27 @@ pub(crate) struct Widener<'w> {
 
 fn worst(errors: impl IntoIterator<Item = f64>) -> f64 {
     errors.into_iter().fold(0.0, f64::max)
+}
+
+/// A node that is in 16 bits.
+struct Suspect {
+    node: String,
+    /// The squared error that it causes.
+    harm: f64,
+    /// Of widening it, as a share of the work.
+    cost: f64,
+}
+
+/// How many of the first suspects to widen for an error of `aim`. It goes by their harms, since one measured
+/// error can be low by chance.
+fn cheap(suspects: &[Suspect], aim: f64) -> usize {
+    let (mut harm, mut cost) = (suspects.iter().map(|suspect| suspect.harm).sum::<f64>(), 0.0);
+    let is_worthwhile = |suspect: &&Suspect| {
+        let is_needed = harm > aim * aim;
+        (harm, cost) = (harm - suspect.harm, cost + suspect.cost);
+        is_needed && cost <= COST_FOR_AIM
+    };
+    suspects.iter().take_while(is_worthwhile).count().max(1)
 }
 
 impl Widener<'_> {
@@ -94,23 +113,18 @@ impl Widener<'_> {
             let with = |count: usize| {
                 widened
                     .iter()
-                    .chain(suspects[..count].iter().map(|(node, _)| node))
+                    .chain(suspects[..count].iter().map(|suspect| &suspect.node))
                     .cloned()
                     .collect::<HashSet<_>>()
             };
-            let error_with = |count| self.errors(&with(count), &failed).map(worst);
-            let mut count =
-                fewest(1..suspects.len(), |count| Ok(error_with(count)? <= limit * share))?;
             // A model that has proved sensitive may be more so on real inputs, so what is cheap is widened too.
-            if self.trials.are_generated {
-                let costs = suspects[count..].iter().scan(0.0, |sum, (_, cost)| {
-                    *sum += cost;
-                    Some(*sum)
-                });
-                let cheap = count + costs.take_while(|&sum| sum <= COST_FOR_AIM).count();
-                let aim = (error_with(cheap)? * NEAR_ENOUGH).clamp(limit * AIM, limit * share);
-                count = fewest(count..cheap, |count| Ok(error_with(count)? <= aim))?;
-            }
+            let least = if self.trials.are_generated { cheap(&suspects, limit * AIM) } else { 1 };
+            let mut is_enough =
+                |count| Ok(worst(self.errors(&with(count), &failed)?) <= limit * share);
+            let count = match is_enough(least)? {
+                true => least,
+                false => fewest(suspects.len().min(least + 1)..suspects.len(), &mut is_enough)?,
+            };
             widened = with(count);
         }
     }
@@ -122,9 +136,8 @@ impl Widener<'_> {
         nodes.filter(|node| seen.insert(*node)).collect()
     }
 
-    /// The nodes that are still in 16 bits, each with what widening it costs. Those that do the most harm for
-    /// their cost come first.
-    fn suspects(&self, widened: &HashSet<String>, sample: usize) -> Result<Vec<(String, f64)>> {
+    /// The nodes that are still in 16 bits. Those that do the most harm for their cost come first.
+    fn suspects(&self, widened: &HashSet<String>, sample: usize) -> Result<Vec<Suspect>> {
         let nodes =
             self.narrow_nodes(&self.varied(|types, network| types.widened(network, widened)));
         let most_trials = (SEARCH_WORK / self.trials.work()).clamp(TRIALS[0], TRIALS[1]);
@@ -151,9 +164,10 @@ impl Widener<'_> {
             costs.get(node).map_or(1.0, |cost| cost.max(1.0)) / of_all
                 + COST_OF_KERNELS / nodes.len() as f64
         };
-        let mut gains: Vec<_> =
-            nodes.iter().zip(harms).map(|(node, harm)| (harm / cost(node), *node)).collect();
-        gains.sort_by(|a, b| b.0.total_cmp(&a.0));
-        Ok(gains.into_iter().map(|(_, node)| (node.to_owned(), cost(node))).collect())
+        let suspect =
+            |(&node, harm): (&&str, f64)| Suspect { node: node.into(), harm, cost: cost(node) };
+        let mut suspects: Vec<_> = nodes.iter().zip(harms).map(suspect).collect();
+        suspects.sort_by(|a, b| (b.harm / b.cost).total_cmp(&(a.harm / a.cost)));
+        Ok(suspects)
     }
 }
