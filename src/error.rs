@@ -132,6 +132,17 @@ pub enum Error {
     /// A run's inputs are not as the 16-bit layers assume.
     #[error(transparent)]
     BrokenAssumption(#[from] trtforge_layers::BrokenAssumption),
+    /// A run would add more tokens than the caches have room for.
+    #[error("that makes {length} tokens, and the context is {capacity}")]
+    ContextFull {
+        /// With those of the run.
+        length: usize,
+        /// As in the settings.
+        capacity: usize,
+    },
+    /// The model, or what came with it, does not suit the generation of text.
+    #[error("{0}")]
+    Text(String),
     /// The observer has cancelled a build, a calibration or a run on the CPU.
     #[error("the build was cancelled")]
     Cancelled,
@@ -229,6 +240,12 @@ pub enum Setting {
     PortTypes,
     /// [`Settings::fallback`](crate::Settings::fallback).
     Fallback,
+    /// [`Settings::context`](crate::Settings::context).
+    Context,
+    /// [`Settings::state`](crate::Settings::state).
+    State,
+    /// [`GenerationSettings`](crate::GenerationSettings).
+    Generation,
     /// The names in a [`Selector`](crate::Selector).
     NodeNames,
     /// The kinds in a [`Selector`](crate::Selector).

@@ -54,6 +54,7 @@ impl Compiler {
     /// Converts a model for the ONNX parser of this TensorRT and later ones. That needs no library.
     /// A dimension with no range may have any size.
     pub fn export(&self, model: &Model, parser: ParserVersion) -> Result<Exported> {
+        self.settings.refuse_state("an ONNX file")?;
         let compiler =
             self.with_settings(|settings| settings.target.release = Release::Parser(parser));
         let compiled = compiler.compile_with(model, Unbounded::AllowFrom(0))?;
@@ -66,6 +67,7 @@ impl Compiled {
     #[doc(hidden)]
     pub fn export(self, parser: ParserVersion) -> Result<Exported> {
         let _span = tracing::debug_span!("export").entered();
+        self.compiler.settings.refuse_state("an ONNX file")?;
         if self.segments().is_empty() {
             return Err(Error::NoEngine(self.partition().unwrap_or_default().into()));
         }

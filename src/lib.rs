@@ -24,6 +24,7 @@
 //! | Write ONNX for another TensorRT | [`Compiler::export`] | |
 //! | Write a repository for Triton | [`Compiler::triton`] | |
 //! | Run | [`Session`] | `compile_and_run` |
+//! | Generate text | [`Settings::context`], [`Session::generate`], [`Tokenizer`] | |
 //! | Run on your own streams and buffers | the modules `tensorrt` and `cuda` | |
 //! | Add a converter | [`convert`], [`register_converters!`] | `custom_converter` |
 //! | Add a logger | [`logger`] | `custom_logger` |
@@ -48,7 +49,8 @@ mod error;
 mod export;
 mod files;
 #[doc(hidden)]
-mod generate;
+mod made_up;
+mod generation;
 mod inspect;
 mod observer;
 #[doc(hidden)]
@@ -68,6 +70,7 @@ mod settings;
 mod shapes;
 mod startup;
 mod text;
+mod tokenizer;
 mod trace;
 mod triton;
 pub mod verify;
@@ -81,6 +84,7 @@ pub use export::Exported;
 pub use files::{
     FileClaims, OutputFile, ScratchFolder, TensorFiles, TensorFormat, read_inputs, read_outputs,
 };
+pub use generation::GenerationSettings;
 pub use observer::{Notice, Observer, Progress, Stage, StageCosts};
 pub use precision::Precision;
 pub use progress::ProgressBars;
@@ -96,6 +100,7 @@ pub use shapes::{Dimension, Input, Profile, Profiles};
 #[doc(hidden)]
 pub use startup::{Registration, inventory};
 pub use startup::{StartupError, converters};
+pub use tokenizer::Tokenizer;
 pub use trace::Trace;
 pub use triton::{TritonBackend, TritonReport};
 #[cfg(feature = "cuda")]
@@ -128,7 +133,7 @@ pub mod internals {
     #[cfg(feature = "tensorrt")]
     pub use crate::build::blame::bisect;
     pub use crate::difference::Tolerance;
-    pub use crate::generate::{Generated, Generator};
+    pub use crate::made_up::{Generated, Generator};
     pub use crate::partition::Executor;
     pub use crate::shapes::{Unbounded, sample_tensor};
     pub use crate::triton::config::Config as TritonConfig;

@@ -11,7 +11,7 @@ use trtforge_passes::quantization::{Format, Scheme};
 use trtforge_tensor::DType;
 
 use crate::error::bad_setting;
-use crate::{Model, Named, Precision, Profile, Range, Release, Result, ShapeOptions};
+use crate::{Error, Setting, Model, Named, Precision, Profile, Range, Release, Result, ShapeOptions};
 
 /// Everything that decides what a model becomes. The defaults give one float32 engine.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -36,6 +36,12 @@ pub struct Settings {
     pub port_types: BTreeMap<String, DType>,
     /// Computes float64 tensors in float32, since TensorRT has no float64.
     pub narrow_float64: bool,
+    /// Keeps a decoder's caches in its session, with room for this many tokens.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub context: Option<usize>,
+    /// By the name of an output, the input that gets it in a session's next run.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub state: BTreeMap<String, String>,
     /// Runs the nodes that cannot be on TensorRT on ONNX Runtime.
     pub fallback: Option<Fallback>,
     /// The TensorRT and the GPUs to convert for.
@@ -47,6 +53,17 @@ pub struct Settings {
 }
 
 impl Settings {
+    pub(crate) fn has_state(&self) -> bool {
+        self.context.is_some() || !self.state.is_empty()
+    }
+
+    /// `user` is what cannot keep state.
+    pub(crate) fn refuse_state(&self, user: &str) -> Result<()> {
+        let setting = if self.context.is_some() { Setting::Context } else { Setting::State };
+        let problem = format!("only a session of one engine keeps state, and {user} cannot");
+        if self.has_state() { Err(Error::Setting(setting, problem)) } else { Ok(()) }
+    }
+
     pub(crate) fn scheme(&self) -> Option<Scheme> {
         let format = match self.precision {
             Precision::Fp32 | Precision::Tf32 | Precision::Fp16 | Precision::Bf16 => return None,

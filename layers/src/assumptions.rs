@@ -36,6 +36,13 @@ pub enum BrokenAssumption {
     NotFinite(String),
 }
 
+impl BrokenAssumption {
+    /// Whether it was found before anything ran.
+    pub fn is_of_an_input(&self) -> bool {
+        !matches!(self, Self::NotFinite(_))
+    }
+}
+
 /// The least and the greatest element that is not NaN, and whether all are finite.
 fn extremes(tensor: &Tensor) -> ([f32; 2], bool) {
     // The bits of floats order as integers do, once negative ones are mirrored. Integers vectorize.

@@ -80,6 +80,9 @@ pub enum LayerKind {
         outside: SampleMode,
     },
     Identity,
+    /// Writes new tokens into a cache, in place. Inputs: the cache, `[batch, heads, capacity, width]`, which is
+    /// an input of the network; the new tokens; and where each sequence's go. The result is an output.
+    KvCacheUpdate,
     /// `x / (k + alpha · mean(x²))^beta`, with the mean over a window of channels.
     Lrn {
         window: usize,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use trtforge_tensor::{DType, Dim, Tensor};
 
-use crate::{Assumptions, LayerKind, Region};
+use crate::{Assumptions, LayerKind, Region, State};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct TensorId(u32);
@@ -69,6 +69,7 @@ pub struct Network {
     pub inputs: Vec<Port>,
     pub outputs: Vec<Port>,
     pub assumptions: Assumptions,
+    pub state: State,
 }
 
 /// Finds the layer that gives a tensor, in a network that does not change meanwhile.

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use trtforge_tensor::{Bounds, DType, Dim, Tensor};
 
-use crate::{Assumptions, Layer, Network, Port, TensorType};
+use crate::{Assumptions, Layer, Network, Port, State, TensorType};
 
 /// All that TensorRT is told of a network, apart from the bytes of its weights. It is no stored format.
 #[derive(Serialize, Deserialize)]
@@ -13,6 +13,7 @@ pub struct Outline {
     inputs: Vec<Port>,
     outputs: Vec<Port>,
     assumptions: Assumptions,
+    state: State,
     /// The type and shape of each of [`Network::weights`].
     pub weights: Vec<(DType, Vec<usize>)>,
 }
@@ -45,6 +46,7 @@ impl Network {
             inputs: self.inputs.clone(),
             outputs: self.outputs.clone(),
             assumptions: self.assumptions.clone(),
+            state: self.state.clone(),
             weights: self.weights().map(|tensor| (tensor.dtype(), tensor.shape().into())).collect(),
         }
     }
@@ -53,7 +55,7 @@ impl Network {
 impl Outline {
     /// `weights` has a tensor for each of [`Outline::weights`].
     pub fn into_network(self, weights: Vec<Tensor>) -> Network {
-        let Self { tensors, mut layers, inputs, outputs, assumptions, .. } = self;
+        let Self { tensors, mut layers, inputs, outputs, assumptions, state, .. } = self;
         let places = layers.iter_mut().flat_map(|layer| layer.kind.weights_mut());
         places.zip(weights).for_each(|(place, tensor)| *place = tensor);
         let dim = |dim: OutlinedDim| match dim {
@@ -72,6 +74,7 @@ impl Outline {
             inputs,
             outputs,
             assumptions,
+            state,
         }
     }
 }

@@ -26,6 +26,8 @@ pub struct Lowering {
     pub is_plain: bool,
     /// A 16-bit type that becomes float32 before the network is recognised.
     pub widened_type: Option<DType>,
+    /// Whether the stage `state` follows.
+    pub keeps_caches: bool,
 }
 
 /// Builds a [`Network`]. Its methods take `&self`, so that calls can be nested.
@@ -295,6 +297,10 @@ fn fold(
     }
     let constants: Vec<_> = inputs.iter().map(|input| input.and_then(Value::constant)).collect();
     if constants.iter().flatten().count() < inputs.iter().flatten().count() {
+        // A short context's masks are no shapes, and would get layers for each element.
+        if builder.has_context() && shape.iter().product::<usize>() > MAX_RANK {
+            return Ok(None);
+        }
         return Ok(symbolic::fold(kind, inputs, types[0].dtype, &shape)?.map(|value| vec![value]));
     }
     // Quantized weights are to stay compressed, and tell TensorRT to compute in their type.

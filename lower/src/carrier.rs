@@ -42,6 +42,7 @@ fn data_of(kind: &LayerKind) -> (Effect, fn(usize) -> bool) {
         Select | Fill(_) | Random(_) => (Effect::Moves, |i| i > 0),
         Concatenation { .. } | ConditionalOutput(_) | Recurrence(_) => (Effect::Moves, |_| true),
         Scatter { .. } => (Effect::Moves, |i| i != 1),
+        KvCacheUpdate => (Effect::Moves, |i| i != 2),
         Cast(_) | Shape | Quantize { .. } | Dequantize { .. } | DynamicQuantize { .. } => {
             (Effect::Moves, |_| false)
         }

@@ -379,6 +379,11 @@ impl Emitter {
         }
     }
 
+    /// Records that an int64 vector of one element holds `dim`.
+    pub fn hold_dim(&mut self, dim: Dim, holder: &Value) -> Result<()> {
+        self.tensor(holder).map(|id| _ = self.computed_dims.insert(dim, id))
+    }
+
     /// Computes `dim` as an int64 vector of one element.
     fn dim(&mut self, dim: &Dim) -> Result<TensorId> {
         if let Some(&id) = self.computed_dims.get(dim) {

@@ -11,10 +11,21 @@ use crate::{Builder, Lowering, Result, Value};
 impl Builder {
     /// New layers come after all others. Whoever makes a layer read them must order the layers again.
     pub fn reopen(network: Network) -> Self {
-        let builder = Self::new(Lowering::default());
-        builder.allow_for(usize::MAX, usize::MAX);
+        let builder = Self::unlimited();
         builder.emitter.replace(Emitter::holding(network));
         builder
+    }
+
+    /// For the layers of a finished network, which has kept to the limits of a conversion.
+    pub fn unlimited() -> Self {
+        let builder = Self::new(Lowering::default());
+        builder.allow_for(usize::MAX, usize::MAX);
+        builder
+    }
+
+    /// Folds or emits a layer of another network, on these operands.
+    pub fn replay(&self, kind: LayerKind, inputs: &[Option<Value>]) -> Result<Vec<Value>> {
+        self.apply(kind, &inputs.iter().map(Option::as_ref).collect::<Vec<_>>())
     }
 
     pub fn network(&self) -> Ref<'_, Network> {

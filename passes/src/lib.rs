@@ -1,7 +1,7 @@
 //! The stages between conversion and TensorRT. Each is a list of rules, which `rewrite` applies.
 //!
 //! ```text
-//! convert ─► recognise ─► precision ─► fuse ─► legalize
+//! convert ─► recognise ─► state ─► precision ─► fuse ─► legalize
 //! ```
 
 mod fuse;
@@ -10,6 +10,7 @@ pub mod precision;
 pub mod quantization;
 mod recognise;
 mod rewrite;
+pub mod state;
 #[cfg(test)]
 mod tests;
 
@@ -32,6 +33,8 @@ pub enum PassError {
     /// A bug in a rule.
     #[error("the rule `{rule}` fails at node `{node}`: {problem}")]
     Rule { rule: &'static str, node: Arc<str>, problem: String },
+    #[error("the model's caches cannot be updated in place: {0}")]
+    State(String),
     #[error(transparent)]
     Target(#[from] UnsupportedType),
     #[error("`{name}` is {from}, and cannot be {to} in the engine")]
@@ -73,6 +76,7 @@ pub fn finish(
         declined = Graph::rewrite(network, "precision", [rule])?;
         network.assumptions = assumptions;
     }
+    state::store_as_read(network);
     declined.extend(Graph::rewrite(network, "fuse", fuse::rules(network, options))?);
     legalize::ports::retype(network, options)?;
     declined.extend(Graph::rewrite(network, "legalize", legalize::rules(network, options))?);

@@ -14,20 +14,23 @@ use trtforge_graph::{Model, SourceFile};
 
 use crate::partition::segment_nodes;
 use crate::reports::BuildReport;
+use crate::tokenizer::{TextFiles, Tokenizer, model_file};
 use crate::{FileClaims, Observer, OutputFile, Result};
 pub use opened::Opened;
 
-/// A TensorRT engine or, with fallback, an ONNX model that holds engines.
+/// A TensorRT engine or, with fallback or a tokenizer, an ONNX model that holds engines.
 pub struct Artifact {
     /// The ONNX model, with a node for each engine. `None` for a plain engine.
     pub(crate) model: Option<Arc<Model>>,
     /// The serialized engines, in the order in which they run.
     pub(crate) plans: Vec<Bytes>,
     pub(crate) report: BuildReport,
+    /// What came with a decoder. With a tokenizer, it is stored in `model`, which has no other node.
+    pub(crate) text: Arc<TextFiles>,
     pub(crate) sources: Vec<SourceFile>,
     /// Whether it was loaded from its sources. One that was built no longer needs them.
     pub(crate) is_mapped: bool,
-    /// The files that it was calibrated on.
+    /// The other files that it was made from: samples, and a tokenizer's.
     pub(crate) samples: Vec<PathBuf>,
     #[cfg_attr(not(gpu), expect(dead_code))]
     pub(crate) observer: Arc<dyn Observer>,
@@ -51,6 +54,7 @@ impl Artifact {
         selection: &Selection,
         observer: Arc<dyn Observer>,
     ) -> Result<Opened> {
+        let path = &model_file(path)?;
         let source = SourceFile::at(path);
         // What cannot be read at all gets the model reader's error, which knows more kinds of file.
         let (model, plans, sources) = match read_plan(path).ok().flatten() {
@@ -67,7 +71,8 @@ impl Artifact {
         let engine_bytes = plans.iter().map(|plan| plan.len() as u64).sum();
         let report = BuildReport { engine_bytes, ..BuildReport::default() };
         let (is_mapped, samples) = (true, Vec::new());
-        Ok(Opened::Artifact(Self { model, plans, report, sources, is_mapped, samples, observer }))
+        let text = Arc::new(model.as_deref().map(stored::text_files).unwrap_or_default());
+        Ok(Opened::Artifact(Self { model, plans, report, text, sources, is_mapped, samples, observer }))
     }
 
     /// Tells this observer of the work of its sessions.
@@ -83,6 +88,11 @@ impl Artifact {
     /// The serialized engines, in the order in which they run.
     pub fn plans(&self) -> &[Bytes] {
         &self.plans
+    }
+
+    /// The tokenizer and the chat template that a decoder was built with.
+    pub fn tokenizer(&self) -> Result<Tokenizer> {
+        Tokenizer::new(&self.text)
     }
 
     /// The files that it was built or loaded from.

@@ -12,11 +12,16 @@ use trtforge_tensor::with_threads;
 
 use crate::onnx_runtime::{OrtModel, Purpose};
 use crate::partition::{Partition, is_segment, segment_name, segment_nodes};
+use crate::tokenizer::TextFiles;
 use crate::{Error, Result, Segment};
 
 /// Users keep these files. A change that older files do not open under needs a new number, and a
 /// migration in [`read_engines`].
 const FORMAT: u32 = 1;
+/// Format 1, for one engine with state. The files that came with its decoder are in the metadata, each under
+/// this and its name.
+const FORMAT_WITH_TEXT: u32 = 2;
+const TEXT_KEY: &str = "trtforge.text/";
 const FORMAT_KEY: &str = "trtforge.format";
 
 /// The execution provider of ONNX Runtime's that a node names as its source, so that no other takes it.
@@ -65,6 +70,18 @@ pub fn with_engines(
         model.graph.nodes.extend(after);
     }
     model
+}
+
+/// Keeps a decoder's tokenizer with the model that holds its engine.
+pub(crate) fn with_text(mut model: Model, files: &TextFiles) -> Model {
+    let entries = files.0.iter().map(|(name, text)| (format!("{TEXT_KEY}{name}"), text.clone()));
+    model.header.metadata.extend(entries.chain([(FORMAT_KEY.into(), FORMAT_WITH_TEXT.to_string())]));
+    model
+}
+
+pub(super) fn text_files(model: &Model) -> TextFiles {
+    let file = |(key, text): (&String, &String)| Some((key.strip_prefix(TEXT_KEY)?.into(), text.clone()));
+    TextFiles(model.header.metadata.iter().filter_map(file).collect())
 }
 
 /// `engine` is a plan's bytes, or the name of its file.
@@ -169,7 +186,7 @@ pub fn encode(
 pub fn read_engines(model: &mut Model, path: &Path) -> Result<Vec<Bytes>> {
     let unusable = |problem: String| Error::Read(ReadError { path: path.to_owned(), problem });
     if let Some(format) =
-        model.header.metadata.get(FORMAT_KEY).filter(|format| **format != FORMAT.to_string())
+        model.header.metadata.get(FORMAT_KEY).filter(|format| ![FORMAT, FORMAT_WITH_TEXT].map(|known| known.to_string()).contains(format))
     {
         return Err(unusable(format!("it has format {format}, which needs a newer trtforge")));
     }

@@ -2,6 +2,7 @@
 
 mod changes;
 mod results;
+mod tokens;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -13,6 +14,7 @@ use trtforge_tensor::Tensor;
 
 pub use changes::{EngineChange, TimingChange};
 pub use results::{BenchResults, LayerTiming};
+use tokens::time_tokens;
 
 use crate::observer::Unmeasured;
 use crate::{
@@ -123,12 +125,13 @@ impl Compiler {
             let model = self.open(path)?.into_model()?;
             let (reading, compiled) = (start.elapsed(), compiler.compile(&model)?);
             let inputs = compiled
-                .profiles
+                .profiles()
                 .span
                 .inputs
                 .iter()
                 .map(|input| format!("{}={}", input.name, input.range()));
             results.setup.insert("shapes".into(), inputs.collect::<Vec<_>>().join(" "));
+            results.setup.extend(self.settings.context.map(|context| ("context".into(), context.to_string())));
             results.precision = compiled.precision().clone();
             let compiled = gpu.map_or_else(|| compiled.clone(), |number| compiled.for_gpu(number));
             let report = &last.insert((compiled.build()?, compiled)).0.report;
@@ -157,6 +160,11 @@ impl Compiler {
             Some(compiled) => (compiled.session_of(artifact, benchmark.session.clone())?, None),
             None => (artifact.session(benchmark.session.clone())?, self.settings.shapes.first()),
         };
+        if session.generates_text() && benchmark.inputs.is_none() {
+            time_tokens(&mut session, &benchmark.timing.schedule, results)?;
+            session.save_runtime_cache()?;
+            return record_gpu(benchmark, results);
+        }
         let inputs = match &benchmark.inputs {
             Some(place) => session.read_inputs(place)?,
             None => session.sample_inputs(chosen.unwrap_or(&no_options))?,
@@ -180,19 +188,23 @@ impl Compiler {
             }
             results.set_layers(session.time_layers(&inputs, LAYER_PASSES)?);
         }
-        results.setup.insert("cuda_graph".into(), benchmark.session.cuda_graph.to_string());
         results.setup.insert(
             "inputs".into(),
             format!("{:?}", inputs.iter().map(Tensor::shape).collect::<Vec<_>>()),
         );
-        #[cfg(gpu)]
-        if let Device::Gpu(number) = benchmark.session.device {
-            let driver = trtforge_cuda::Driver::load()?;
-            results
-                .setup
-                .extend(driver.gpus()?.get(number).map(|gpu| ("gpu".into(), gpu.to_string())));
-            results.setup.insert("cuda".into(), driver.cuda_version());
-        }
-        Ok(())
+        record_gpu(benchmark, results)
     }
+}
+
+fn record_gpu(benchmark: &Benchmark, results: &mut BenchResults) -> Result<()> {
+    results.setup.insert("cuda_graph".into(), benchmark.session.cuda_graph.to_string());
+    #[cfg(gpu)]
+    if let Device::Gpu(number) = benchmark.session.device {
+        let driver = trtforge_cuda::Driver::load()?;
+        results
+            .setup
+            .extend(driver.gpus()?.get(number).map(|gpu| ("gpu".into(), gpu.to_string())));
+        results.setup.insert("cuda".into(), driver.cuda_version());
+    }
+    Ok(())
 }

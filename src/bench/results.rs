@@ -32,7 +32,8 @@ pub struct BenchResults {
     /// The engines' kernels and memory. Older baselines lack them.
     #[serde(default)]
     pub totals: Option<EngineTotals>,
-    /// `convert`, `build`, `latency` and `latency_with_transfers`, as far as they were measured.
+    /// `convert`, `build`, `latency` and `latency_with_transfers`, as far as they were measured. A text decoder
+    /// has `latency_first_token` and `latency_next_token` in place of the last two.
     pub timings: BTreeMap<String, Summary>,
     /// The inverse of the mean `latency` or, for a split model, of that with transfers.
     pub inferences_per_second: Option<f64>,

@@ -10,6 +10,7 @@ use super::engine::{BuiltEngine, PlanFile};
 use crate::artifact::stored::{self, Provider};
 use crate::compile::Retry;
 use crate::reports::{BuildReport, EngineReport, EngineTotals};
+use crate::tokenizer::TextFiles;
 use crate::{Artifact, Compiled, Error, Notice, Result};
 
 pub(crate) fn installed_release() -> Result<Release> {
@@ -28,6 +29,7 @@ impl Compiled {
             if release == Release::Rtx1_7 { Provider::Rtx } else { Provider::Enterprise };
         let compiler = self.compiler.with_settings(|settings| settings.target.release = release);
         let (mut retry, has_fallback) = (Retry::default(), compiler.settings.fallback.is_some());
+        let is_in_onnx = has_fallback || self.text.has_tokenizer();
         let mut attempt = match release == self.compiler.settings.target.release {
             true => self.clone(),
             false => self.convert_again(&compiler, &retry)?,
@@ -43,7 +45,7 @@ impl Compiled {
             attempt.check_buildable()?;
             let mut engines = Vec::new();
             for segment in attempt.segments() {
-                match attempt.build_engine(segment, output.filter(|_| !has_fallback))? {
+                match attempt.build_engine(segment, output.filter(|_| !is_in_onnx))? {
                     Ok(engine) => engines.push(engine),
                     Err(rejected) => {
                         #[cfg(gpu)]
@@ -87,8 +89,10 @@ impl Compiled {
             report.totals = EngineTotals::of(&report.engines);
         }
         let plans: Vec<_> = engines.into_iter().map(|engine| engine.plan).collect();
-        let model = has_fallback
-            .then(|| stored::with_engines(&attempt.partition, &plans, provider, &report.tensorrt));
+        let model = is_in_onnx.then(|| {
+            let model = stored::with_engines(&attempt.partition, &plans, provider, &report.tensorrt);
+            if has_fallback { model } else { stored::with_text(model, &self.text) }
+        });
         // The weights that stay on ONNX Runtime were copied just now.
         check_unchanged(&self.model.files)?;
         Ok(Artifact {
@@ -97,7 +101,8 @@ impl Compiled {
             report,
             sources: self.model.files.clone(),
             is_mapped: false,
-            samples: compiler.sample_files(),
+            samples: [compiler.sample_files(), TextFiles::paths_beside(&self.model)].concat(),
+            text: self.text.clone(),
             observer: compiler.observer,
         })
     }

@@ -144,6 +144,9 @@ impl Environment {
         self.claim(|claims| claims.read(samples.chain([path.to_owned()])))?;
         let opened = compiler.open(path)?;
         self.claim(|claims| claims.read(opened.files().iter().map(|file| &file.path)))?;
+        if let Opened::Model(model) = &opened {
+            self.claim(|claims| claims.read(crate::tokenizer::TextFiles::paths_beside(model)))?;
+        }
         self.check_trace().map(|()| opened)
     }
 

@@ -85,9 +85,11 @@ fn in_trtforge_options(error: &Error) -> Vec<String> {
             return [vec![error.to_string()], super::print::outside_lines(partition)].concat();
         }
         Error::Unbounded(inputs) => {
+            let has_caches = inputs.iter().any(|input| input.name.starts_with("past"));
             format!(
-                "add these options, with numbers: {}; {error}",
-                bounding_options(inputs).join(" ")
+                "add these options, with numbers: {}; {error}{}",
+                bounding_options(inputs).join(" "),
+                if has_caches { "; or let --context N keep a decoder's caches" } else { "" }
             )
         }
         Error::Setting(setting, _) => match setting {
@@ -106,12 +108,16 @@ fn in_trtforge_options(error: &Error) -> Vec<String> {
             Setting::Target => format!("--target: {error}"),
             Setting::ParserVersion => format!("{error}; say which one builds the file with --tensorrt"),
             Setting::OperatorKinds => format!("{error}; `trtforge ops` lists both"),
-            Setting::NodeNames | Setting::PortTypes => error.to_string(),
+            Setting::Context => format!("--context: {error}"),
+            Setting::State => format!("--state: {error}"),
+            Setting::Generation | Setting::NodeNames | Setting::PortTypes => error.to_string(),
         },
         Error::Rejected { nodes, can_fall_back: true, .. } if !nodes.is_empty() => {
             format!("{error}; with --fallback, that node runs on ONNX Runtime")
         }
         Error::TooInaccurate { .. } => format!("{error}; allow more with --max-error, or try --weights-only or a wider --precision"),
+        Error::ContextFull { .. } => format!("{error}; raise --context"),
+        Error::Pass(trtforge_passes::PassError::State(_)) => format!("--context: {error}"),
         Error::PortsTooNarrow { .. } => format!("{error}; leave out --half-io"),
         Error::BrokenAssumption(_) => format!("{error}; build it for such inputs with --calibrate or --input-range"),
         Error::NothingToQuantize { .. } => format!("{error}; --precision fp16 or fp32 builds it"),

@@ -11,13 +11,14 @@ mod print;
 mod terminal;
 
 use std::ffi::OsString;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::Error;
-use commands::{bench, build, check, doctor, exec, export, inspect, ops, run, triton, verify};
+use commands::{bench, build, check, doctor, exec, export, generate, inspect, ops, run, triton, verify};
 use environment::Environment;
 use hints::Dialect;
 
@@ -46,6 +47,8 @@ enum Command {
     Inspect(inspect::Args),
     /// Run a model or an engine on tensors from files
     Run(run::Args),
+    /// Generate text with a language model
+    Generate(generate::Args),
     /// Compare a converted model's results with ONNX Runtime's, or with those that TensorFlow gave
     Verify(verify::Args),
     /// Time the conversion and the build and, with a GPU, the engine
@@ -81,6 +84,14 @@ pub fn main() -> ExitCode {
 /// [`main`] for a host such as Python. The first word is the program's name. Returns the exit status.
 /// It takes over Ctrl-C, and ends the process itself after `--help` or a wrong option.
 pub fn run(words: Vec<OsString>) -> u8 {
+    run_with_checkpoints(words, &|_| Ok(None))
+}
+
+/// Gives a folder with the ONNX export of a checkpoint that has this name or folder, or `None` if it is none.
+pub type ExportCheckpoint<'e> = &'e dyn Fn(&Path) -> Result<Option<PathBuf>>;
+
+/// [`run`] for a host that can export checkpoints, which `generate` and `build` then take.
+pub fn run_with_checkpoints(words: Vec<OsString>, export: ExportCheckpoint) -> u8 {
     // Each output tries again, and reports a failure.
     _ = crate::files::occupy_standard_descriptors();
     let Some(words) = exec::screen(words, &Cli::command()) else {
@@ -89,7 +100,7 @@ pub fn run(words: Vec<OsString>) -> u8 {
     let cli = Cli::parse_from(words);
     let dialect =
         if matches!(cli.command, Command::Exec(_)) { Dialect::Trtexec } else { Dialect::Trtforge };
-    dispatch(cli).unwrap_or_else(|error| report(&error, dialect)) as u8
+    dispatch(cli, export).unwrap_or_else(|error| report(&error, dialect)) as u8
 }
 
 /// Prints an error, with the options that answer it.
@@ -113,7 +124,10 @@ fn completions(shell: clap_complete::Shell) -> Result<Status> {
     terminal::say_lines(String::from_utf8(script)?).map(|()| Status::Done)
 }
 
-fn dispatch(mut cli: Cli) -> Result<Status> {
+fn dispatch(mut cli: Cli, export: ExportCheckpoint) -> Result<Status> {
+    if let Command::Build(build::Args { model, .. }) | Command::Generate(generate::Args { model, .. }) = &mut cli.command {
+        model.path = export(&model.path)?.unwrap_or(model.path.clone());
+    }
     match &cli.command {
         Command::Bench(_) if cli.options.costs.is_empty() => {
             cli.options.costs = vec!["cpu".into(), "wall".into()]
@@ -133,6 +147,7 @@ fn dispatch(mut cli: Cli) -> Result<Status> {
         Command::Export(args) => export::run(args, &environment),
         Command::Inspect(args) => inspect::run(args, &environment),
         Command::Run(args) => run::run(args, &environment),
+        Command::Generate(args) => generate::run(args, &environment),
         Command::Verify(args) => verify::run(args, &environment),
         Command::Bench(args) => bench::run(args, &environment),
         Command::Exec(args) => exec::run(args, &environment),

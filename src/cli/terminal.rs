@@ -23,12 +23,12 @@ pub fn give_way_to(output: &Path) {
     }
 }
 
-fn write_result(line: &str) -> Result<()> {
+fn write_result(text: &str) -> Result<()> {
     if IS_STDOUT_TAKEN.load(Ordering::Relaxed) {
-        note(line);
+        let _ = io::stderr().write_all(text.as_bytes());
         return Ok(());
     }
-    match writeln!(io::stdout(), "{line}") {
+    match io::stdout().write_all(text.as_bytes()).and_then(|()| io::stdout().flush()) {
         // The reader has all that it wants, as `head` does.
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
         written => written.context("cannot write to standard output"),
@@ -37,7 +37,13 @@ fn write_result(line: &str) -> Result<()> {
 
 /// Prints a result on stdout.
 pub fn say(line: impl Display) -> Result<()> {
-    write_result(&printable(line))
+    write_result(&(printable(line) + "\n"))
+}
+
+/// Prints a piece of generated text at once. Its line breaks and tabs stay.
+pub fn stream(text: &str) -> Result<()> {
+    let shown = |c: char| if matches!(c, '\n' | '\t') { c.into() } else { printable(c) };
+    write_result(&text.chars().map(shown).collect::<String>())
 }
 
 /// For text of several lines, in which no name has a line break.

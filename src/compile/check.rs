@@ -61,6 +61,9 @@ impl Compiler {
                 .map(|_| None),
         };
         let whole = match whole {
+            Err(Error::Refused(refused)) if self.settings.has_state() => {
+                return Ok(CheckReport { refused, ..report });
+            }
             Err(Error::Refused(refused)) => {
                 report.refused = refused;
                 None

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use trtforge_formats::check_unchanged;
 use trtforge_graph::Model;
+use trtforge_layers::State;
 use trtforge_lower::Lowering;
 use trtforge_passes::precision::{Policy, Report, TypePlan};
 use trtforge_passes::quantization::Plan;
@@ -14,6 +15,7 @@ use crate::compile::measure::{Measurement, type_plans};
 use crate::difference::{Difference, Tolerance};
 use crate::partition::{Constraints, Partition};
 use crate::reports::{PartitionReport, PrecisionReport, QuantizationReport, RetypedPort};
+use crate::tokenizer::{TextFiles, Tokenizer};
 use crate::{DType, Fallback, Profiles, Result, Segment, Stage, Tensor};
 
 /// A converted model: it can be run on the CPU, verified and built.
@@ -21,7 +23,11 @@ use crate::{DType, Fallback, Profiles, Result, Segment, Stage, Tensor};
 pub struct Compiled {
     pub(crate) compiler: Compiler,
     pub(crate) model: Arc<Model>,
+    /// Of all the model's inputs, and of those that hold no state.
     pub(crate) profiles: Profiles,
+    given_profiles: Profiles,
+    /// What came with a decoder.
+    pub(crate) text: Arc<TextFiles>,
     /// After the stage `recognise`, and after the last stage.
     recognised: Arc<Partition>,
     pub(crate) partition: Arc<Partition>,
@@ -68,6 +74,7 @@ impl<'c> Conversion<'c> {
             narrow_float64: settings.narrow_float64,
             is_plain: self.retry.is_plain,
             widened_type: settings.precision.other_half_type(),
+            keeps_caches: settings.context.is_some(),
         }
     }
 
@@ -139,6 +146,11 @@ impl<'c> Conversion<'c> {
                 {
                     (earlier.clone(), earlier.policy_for(&policy, recognised))
                 }
+                _ if self.compiler.settings.has_state() => {
+                    let measurement = self.measure_first_run(&profiles.span)?;
+                    let policy = measurement.policy_for(&policy, recognised);
+                    (measurement.into(), policy)
+                }
                 _ => {
                     let (measurement, types) =
                         self.measure((profiles, recognised), fallback, &policy)?;
@@ -152,7 +164,10 @@ impl<'c> Conversion<'c> {
     pub fn compile(&self, profiles: Profiles, fallback: Option<&Fallback>) -> Result<Compiled> {
         let start = Instant::now();
         let steps = || -> Result<_> {
-            let recognised = self.recognise(&profiles, fallback)?;
+            let mut recognised = self.recognise(&profiles, fallback)?;
+            if self.compiler.settings.has_state() {
+                self.keep_state(&mut recognised)?;
+            }
             let measured = self.measured((&profiles, &recognised), fallback)?;
             let (measurement, types) = match &measured {
                 Some((measurement, _, types)) => (Some(&**measurement), &types[..]),
@@ -160,7 +175,10 @@ impl<'c> Conversion<'c> {
             };
             let plan =
                 measurement.and_then(|measurement| Some(&measurement.quantization.as_ref()?.plan));
-            let (partition, report) = self.finish(&recognised, types, plan)?;
+            let (mut partition, report) = self.finish(&recognised, types, plan)?;
+            if self.compiler.settings.context.is_some() {
+                self.finish_step(&mut partition, &profiles.span)?;
+            }
             let (segments, settings) = (&partition.segments, &self.compiler.settings);
             segments.iter().try_for_each(|segment| settings.check_matmuls(&segment.network))?;
             let precision =
@@ -184,7 +202,15 @@ impl<'c> Conversion<'c> {
         check_unchanged(&self.model.files)?;
         let (recognised, partition, measured, precision) = converted?;
         let (measurement, policy) = measured.unzip();
+        let settings = &self.compiler.settings;
+        let given_profiles = match &partition.segments[..] {
+            [only] if settings.has_state() => only.profiles.without_state(&only.network.state),
+            _ => profiles.clone(),
+        };
+        let text = settings.context.map(|_| TextFiles::beside(self.model)).transpose()?;
         Ok(Compiled {
+            given_profiles,
+            text: Arc::new(text.unwrap_or_default()),
             compiler: Compiler { measurement, ..self.compiler.clone() },
             model: self.model.clone(),
             profiles,
@@ -208,9 +234,9 @@ impl Compiler {
 }
 
 impl Compiled {
-    /// The model's inputs, with the shapes that they may have.
+    /// The model's inputs, with the shapes that they may have. Those that hold state are left out.
     pub fn profiles(&self) -> &Profiles {
-        &self.profiles
+        &self.given_profiles
     }
 
     /// The compiler that made it.
@@ -218,9 +244,21 @@ impl Compiled {
         &self.compiler
     }
 
-    /// The model's outputs, in order.
+    /// The model's outputs, in order. Those that hold state are left out.
     pub fn output_names(&self) -> Vec<&str> {
-        self.model.names(&self.model.graph.outputs)
+        let mut names = self.model.names(&self.model.graph.outputs);
+        names.retain(|name| !self.state().hides(name));
+        names
+    }
+
+    /// The tokenizer, the chat template and the stop tokens that lie beside a decoder.
+    pub fn tokenizer(&self) -> Result<Tokenizer> {
+        Tokenizer::new(&self.text)
+    }
+
+    pub(crate) fn state(&self) -> &State {
+        static NONE: State = State { carried: Vec::new(), context: None };
+        self.segments().first().map_or(&NONE, |segment| &segment.network.state)
     }
 
     /// The networks that become engines, in the order in which they run.

@@ -5,6 +5,7 @@ mod compiled;
 mod half;
 pub(crate) mod measure;
 pub(crate) mod quantize;
+mod state;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -23,6 +24,7 @@ use crate::error::bad_setting;
 use crate::files::{pin, read_assigned};
 use crate::settings::check_selector;
 use crate::shapes::Unbounded;
+use crate::tokenizer::TextFiles;
 use crate::{Error, FileClaims, Observer, Profile, Profiles, Result, Settings};
 
 /// Checks and compiles models with one set of settings. Clones are cheap.
@@ -80,6 +82,7 @@ impl Compiler {
     pub fn claims(&self, model: &Model) -> FileClaims {
         let mut claims = FileClaims::reading(&model.files);
         claims.protect(self.sample_files());
+        claims.protect(TextFiles::paths_beside(model));
         claims
     }
 
@@ -101,8 +104,10 @@ impl Compiler {
     /// An input with a default becomes an ordinary one if the place has a tensor for it.
     pub fn read_inputs(&self, model: &mut Model, place: &Path) -> Result<Vec<Tensor>> {
         self.override_defaults(model);
-        let names = [model.names(&model.graph.inputs), model.names(&model.defaults)].concat();
-        let required = model.graph.inputs.len();
+        let (mut names, mut optional) = (self.given_inputs(model), model.names(&model.defaults));
+        let required = names.len();
+        optional.retain(|name| self.settings.state.values().all(|input| input != name));
+        names.extend(optional);
         let tensors = read_assigned(place, Direction::Input, &names, required, &*self.observer)?;
         let overriding =
             names.iter().zip(&tensors).skip(required).filter(|(_, tensor)| tensor.is_some());
@@ -174,6 +179,7 @@ impl Compiler {
         check_selector(&half.float32, model, "keep in float32")?;
         let mut model = model.clone();
         self.override_defaults(&mut model);
+        self.prepare_state(&mut model)?;
         let is_port = |name: &&String| {
             model
                 .graph
@@ -201,6 +207,9 @@ impl Compiler {
 
     /// With fallback, a dimension's range may be for a tensor inside the model. The partition takes those.
     pub(crate) fn profiles(&self, model: &Model, unbounded: Unbounded) -> Result<Profiles> {
+        if self.settings.has_state() {
+            return self.profiles_with_state(model, unbounded);
+        }
         let mut options = self.settings.shapes.clone();
         if self.settings.fallback.is_some() {
             let of_inputs = Profile::dim_names(model);

@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use trtforge_layers::{Architecture, Target};
+use trtforge_layers::{Architecture, State, Target};
 use trtforge_tensorrt::{BuildLog, ListedStep};
 
 use super::kernels;
+use super::steps::decoder_steps;
 use crate::compile::quantize::report::quantized_layers;
-use crate::reports::{DeclinedRewrite, EngineReport, InputRange, PortReport};
+use crate::reports::{DeclinedRewrite, EngineReport, EngineTotals, InputRange, PortReport, StepReport};
 use crate::{Input, Profile, Profiles, Segment};
 
 impl EngineReport {
@@ -39,11 +40,12 @@ impl EngineReport {
             weight_bytes: log.weight_bytes,
             activation_bytes: log.activation_bytes,
             declined: declined.collect(),
-            ..Self::with_steps(&segment.profiles, log.steps().as_deref(), &quantized)
+            ..Self::default()
         }
+        .with_steps((&segment.profiles, &network.state), log.steps(), &quantized)
     }
 
-    fn with_steps(profiles: &Profiles, steps: Option<&[ListedStep]>, quantized: &[&str]) -> Self {
+    fn with_steps(self, (profiles, state): (&Profiles, &State), steps: Option<Vec<ListedStep>>, quantized: &[&str]) -> Self {
         let range = |input: &Input| InputRange {
             name: input.name.clone(),
             shape: input.range(),
@@ -56,12 +58,23 @@ impl EngineReport {
                 .map(|(input, _)| range(input))
                 .collect()
         };
-        let (kernels, findings) = steps.map(|steps| kernels::analyse(steps, quantized)).unzip();
-        Self {
-            profiles: profiles.each().iter().map(ranges).collect(),
-            kernels,
-            findings: findings.unwrap_or_default(),
-            ..Self::default()
+        let whole = Self { profiles: profiles.each().iter().map(ranges).collect(), ..self };
+        let with = |steps: &[ListedStep]| {
+            let (kernels, findings) = kernels::analyse(steps, quantized);
+            Self { kernels: Some(kernels), findings, ..whole.clone() }
+        };
+        match (steps, &state.context) {
+            (Some(steps), Some(_)) => {
+                let each = decoder_steps(steps, profiles, state).map(|steps| with(&steps));
+                let step = |engine: &Self| StepReport {
+                    totals: EngineTotals::of(std::slice::from_ref(engine)),
+                    kernels: engine.kernels.clone().unwrap_or_default(),
+                    findings: engine.findings.clone(),
+                };
+                Self { steps: each.iter().map(step).collect(), ..each[0].clone() }
+            }
+            (Some(steps), None) => with(&steps),
+            (None, _) => whole,
         }
     }
 }
@@ -72,7 +85,7 @@ impl crate::Artifact {
         use trtforge_tensorrt::{Engine, EnginePort, Library, inspected_steps};
 
         use crate::Notice;
-        use crate::reports::{EngineTotals, InspectReport, ReportedDim};
+        use crate::reports::{InspectReport, ReportedDim};
 
         let port = |port: &EnginePort| {
             let dim = |(axis, &length): (usize, &i64)| match port.dimension_names.get(axis) {
@@ -109,19 +122,11 @@ impl crate::Artifact {
                 gpus: gpus.clone(),
                 weight_bytes: memory.weight_bytes,
                 activation_bytes: memory.activation_bytes,
-                ..EngineReport::with_steps(
-                    &crate::session::profiles_of(engine)?,
-                    steps.as_deref(),
-                    &[],
-                )
-            })
+                ..EngineReport::default()
+            }
+            .with_steps((&crate::session::profiles_of(engine)?, engine.state()), steps, &[]))
         };
         let engines = loaded.iter().map(report).collect::<crate::Result<Vec<_>>>()?;
-        Ok(InspectReport {
-            tensorrt: Library::load()?.version.to_string(),
-            totals: EngineTotals::of(&engines),
-            engines,
-            partition: None,
-        })
+        Ok(InspectReport::new(Library::load()?.version.to_string(), engines, None))
     }
 }

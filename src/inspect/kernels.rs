@@ -12,7 +12,7 @@ const ON_THE_HOST: [&str; 8] =
 const MOVEMENTS: [&str; 8] = ["Cast", "Conc", "Move", "Repl", "Resh", "Slic", "Spli", "Tran"];
 
 /// The operations in a name such as `__myl_ReshTran_myl0_3`.
-fn operations(name: &str) -> Vec<&str> {
+pub(super) fn operations(name: &str) -> Vec<&str> {
     let list =
         name.strip_prefix("__myl_").and_then(|rest| rest.split('_').next()).unwrap_or_default();
     let starts: Vec<_> =

@@ -4,6 +4,8 @@
 mod engine;
 #[cfg(feature = "tensorrt")]
 mod kernels;
+#[cfg(feature = "tensorrt")]
+mod steps;
 
 use crate::reports::InspectReport;
 use crate::{Artifact, Compiled, Result};
@@ -16,12 +18,7 @@ impl Compiled {
             (settings.builder.keep_node_names, settings.builder.list_kernels) = (true, true);
         });
         let report = detailed.build()?.report;
-        Ok(InspectReport {
-            tensorrt: report.tensorrt,
-            totals: report.totals,
-            engines: report.engines,
-            partition: report.partition,
-        })
+        Ok(InspectReport::new(report.tensorrt, report.engines, report.partition))
     }
 }
 

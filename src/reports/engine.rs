@@ -21,6 +21,30 @@ pub struct InspectReport {
     /// What runs where, if the settings allow fallback.
     #[serde(rename = "split", skip_serializing_if = "Option::is_none")]
     pub partition: Option<PartitionReport>,
+    /// With a context, the step for one token. The totals and the engine's kernels are then this step's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub decode: Option<StepReport>,
+    /// With a context, the step for a chunk of a prompt.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prefill: Option<StepReport>,
+}
+
+/// One of a decoder's two steps.
+#[derive(Clone, Debug, Serialize)]
+pub struct StepReport {
+    /// An update of a cache counts by the rows that it writes.
+    pub totals: Option<EngineTotals>,
+    /// In the order of their launches.
+    pub kernels: Vec<Kernel>,
+    /// What costs speed.
+    pub findings: Vec<Finding>,
+}
+
+impl InspectReport {
+    pub(crate) fn new(tensorrt: String, engines: Vec<EngineReport>, partition: Option<PartitionReport>) -> Self {
+        let [decode, prefill] = [0, 1].map(|at| engines.first()?.steps.get(at).cloned());
+        Self { tensorrt, totals: EngineTotals::of(&engines), engines, partition, decode, prefill }
+    }
 }
 
 /// One engine.
@@ -44,6 +68,9 @@ pub struct EngineReport {
     pub findings: Vec<Finding>,
     /// The rewrites for fewer kernels that matched and did not apply. A saved engine does not know them.
     pub declined: Vec<DeclinedRewrite>,
+    /// A decoder's two, for the [`InspectReport`].
+    #[serde(skip)]
+    pub(crate) steps: Vec<StepReport>,
 }
 
 /// The places where one rewrite did not apply, for one reason.

@@ -16,7 +16,7 @@ pub use build::{BuildReport, RetypedPort, SavedFile};
 pub use check::{NetworkReport, NodeCost, PortReport, ReportedDim, WaitReport};
 pub use engine::{
     DeclinedRewrite, EngineReport, EngineTotals, Finding, FindingKind, InputRange, InspectReport,
-    Kernel, KernelKind, KernelTensor,
+    Kernel, KernelKind, KernelTensor, StepReport,
 };
 pub use export::ExportReport;
 pub use operators::{ConverterReport, OperatorReport};

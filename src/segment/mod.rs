@@ -52,7 +52,7 @@ impl Segment {
     ) -> Result<Self> {
         let (_span, builder) =
             (tracing::debug_span!("convert model").entered(), Builder::new(lowering));
-        let (mut refused, mut symbols) = (Refused::default(), HashMap::new());
+        let (mut refused, mut symbols) = (Refused::default(), profiles.span.length_symbols());
         let add_input = |input: &Input| {
             let refuse =
                 |error| refused.ports.push(PortRefusal::new(Direction::Input, &input.name, error));
@@ -144,9 +144,9 @@ impl Segment {
         observer: &dyn Observer,
     ) -> Result<Vec<Tensor>> {
         let _span = tracing::debug_span!("evaluate").entered();
-        let Network { assumptions, inputs: ports, .. } = &self.network;
+        let Network { assumptions, state, inputs: ports, .. } = &self.network;
         let (names, inputs) = (ports.iter().map(|port| &*port.name), self.profiles.fit(inputs)?);
-        let are_finite = assumptions.check_inputs(names.zip(&inputs))?;
+        let are_finite = assumptions.check_inputs(names.zip(&inputs).filter(|(name, _)| !state.hides(name)))?;
         let outputs = self.evaluate(evaluator, &inputs, &mut |_, _| {}, (observer, &|| false))?;
         let names = self.outputs.iter().map(|output| &*output.name);
         assumptions.check_outputs(names.zip(&outputs).filter(|_| are_finite))?;

@@ -144,17 +144,20 @@ impl Engines {
         })
     }
 
-    /// Takes and gives the tensors of the segment's node.
+    /// Takes and gives the tensors of the segment's node. With `only`, no other output leaves the GPU.
     pub fn run(
         &mut self,
         number: usize,
         inputs: &[Tensor],
+        only: Option<usize>,
         observer: &dyn Observer,
     ) -> Result<Vec<Tensor>> {
         let _span = tracing::debug_span!("run engine").entered();
         let engine = &self.each[number];
         let ports = engine.input_order.iter().zip(engine.cell.borrow_owner().inputs());
         let named = ports.clone().map(|(&position, port)| (&*port.name, &inputs[position]));
+        let named = named.filter(|(name, _)| !engine.cell.borrow_owner().state().hides(name));
+        let only = only.map(|position| engine.output_order[position]);
         // Timing takes any values.
         let is_checked = self.step_times.is_none()
             && engine.cell.borrow_owner().assumptions().check_inputs(named)?;
@@ -163,6 +166,8 @@ impl Engines {
         let sleeps = self.step_times.as_ref().map(|(settings, _)| settings.sleeps);
         let (times, outputs) = self.with_runner(number, |runner| {
             runner.load(&inputs)?;
+            let count = runner.context().engine().outputs().len();
+            (0..count).filter(|&at| only.is_some_and(|only| only != at)).for_each(|at| runner.skip_download(at));
             let times = match sleeps {
                 Some(sleeps) => Some(runner.time_steps(true, sleeps)?),
                 None => measured_run(runner, true, observer).map(|()| None)?,
@@ -172,7 +177,7 @@ impl Engines {
         self.step_times.iter_mut().for_each(|(_, all)| all.extend(times));
         let engine = self.each[number].cell.borrow_owner();
         let named = names(engine.outputs()).into_iter().zip(&outputs);
-        engine.assumptions().check_outputs(named.filter(|_| is_checked))?;
+        engine.assumptions().check_outputs(named.filter(|_| is_checked && only.is_none()))?;
         Ok(self.each[number]
             .output_order
             .iter()
@@ -180,20 +185,21 @@ impl Engines {
             .collect())
     }
 
-    /// For a model that is one engine.
+    /// For a model that is one engine. Gives the shapes of the outputs that hold state.
     #[expect(unsafe_code)]
     pub unsafe fn run_into(
         &mut self,
         inputs: Vec<Operand>,
         stream: ForeignStream,
         allocate: Allocate,
-    ) -> Result<()> {
+    ) -> Result<Vec<Tensor>> {
         let engine = &self.each[0];
         let ports = engine.input_order.iter().zip(engine.cell.borrow_owner().inputs());
         let on_host = ports.clone().filter_map(|(&position, port)| match &inputs[position] {
             Operand::Host(tensor) => Some((&*port.name, tensor)),
             Operand::Device { .. } => None,
         });
+        let on_host = on_host.filter(|(name, _)| !engine.cell.borrow_owner().state().hides(name));
         engine.cell.borrow_owner().assumptions().check_inputs(on_host)?;
         let ordered = ports.map(|(&position, port)| match &inputs[position] {
             Operand::Host(tensor) => Operand::Host(tensor.cast(port.dtype)),
@@ -205,8 +211,16 @@ impl Engines {
             let position = output_order.iter().position(|&of_engine| of_engine == index);
             allocate(position.unwrap_or(output_order.len() + index), dtype, shape)
         };
-        // SAFETY: the caller vouches for the operands.
-        self.with_runner(0, |runner| Ok(unsafe { runner.run_into(&ordered, stream, allocate) }?))
+        self.with_runner(0, |runner| {
+            // SAFETY: the caller vouches for the operands.
+            unsafe { runner.run_into(&ordered, stream, allocate) }?;
+            let (context, engine) = (runner.context(), runner.context().engine());
+            let shape = |&at: &usize| {
+                let shape = context.shape(engine.inputs().len() + at).unwrap_or_default();
+                Tensor::deferred_zeros(engine.outputs()[at].dtype, shape)
+            };
+            Ok(output_order.iter().filter(|_| !engine.state().carried.is_empty()).map(shape).collect())
+        })
     }
 
     fn gpu(&self) -> &Arc<CudaContext> {

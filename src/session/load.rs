@@ -8,7 +8,7 @@ use trtforge_graph::Model;
 use trtforge_tensorrt::{Engine, EnginePort};
 
 use super::engines::{Engines, names};
-use super::{Executor, Segments, Session, SessionSettings};
+use super::{Executor, Memory, Segments, Session, SessionSettings};
 use crate::partition::one_segment_model;
 use crate::shapes::Unbounded;
 use crate::{Artifact, Dimension, Error, Input, Profile, Profiles, Range, Result, requirements};
@@ -50,7 +50,7 @@ impl Artifact {
         settings: SessionSettings,
     ) -> Result<Session> {
         let (engines, observer) = (self.load_engines(number)?, &*self.observer);
-        let (model, profiles, sources) = match &self.model {
+        let (model, profiles, sources) = match self.model.as_ref().filter(|_| !self.text.has_tokenizer()) {
             Some(model) => {
                 (model.clone(), profile_around(model, &engines)?, self.mapped_files().into())
             }
@@ -60,6 +60,7 @@ impl Artifact {
                 (Arc::new(model), profiles_of(&engines[0])?, Vec::new())
             }
         };
+        let memory = Memory::new(engines[0].state(), &profiles).filter(|_| model.graph.nodes.len() == 1);
         let engines = Engines::new(engines, &model, settings, observer)
             .map_err(|error| with_cause(error, number))?;
         let outputs = model.names(&model.graph.outputs).into_iter().map(|name| (name.into(), None));
@@ -67,6 +68,7 @@ impl Artifact {
             outputs: outputs.collect(),
             executor: Executor::new(model),
             segments: Segments::Loaded(engines),
+            memory,
             profiles,
             sources,
             observer: self.observer.clone(),

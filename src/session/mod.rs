@@ -5,7 +5,10 @@ mod engines;
 #[cfg(gpu)]
 mod load;
 #[cfg(gpu)]
+mod on_device;
+#[cfg(gpu)]
 mod runtime_cache;
+mod state;
 mod timings;
 
 use std::borrow::Cow;
@@ -20,6 +23,7 @@ use trtforge_tensor::{DType, Tensor};
 
 #[cfg(gpu)]
 pub(crate) use load::profiles_of;
+use state::{Memory, greedy};
 pub use timings::{BenchSettings, Inference, LayerTimes, StepSettings, Timings};
 
 use crate::files::{pin, read_assigned};
@@ -85,9 +89,11 @@ impl From<Device> for SessionSettings {
 pub struct Session {
     executor: Executor,
     segments: Segments,
+    /// With the inputs that hold state.
     profiles: Profiles,
     /// Each output's name and, unless the engine decides it, its type.
     outputs: Vec<(String, Option<DType>)>,
+    memory: Option<Memory>,
     /// The files that are still mapped.
     sources: Vec<SourceFile>,
     observer: Arc<dyn Observer>,
@@ -120,7 +126,8 @@ impl Compiled {
         Ok(Session {
             executor: Executor::new(self.partition.outer.clone()),
             segments: Segments::Evaluated(self.partition.clone(), evaluators.collect()),
-            profiles: self.profiles.clone(),
+            memory: Memory::new(self.state(), self.session_profiles()),
+            profiles: self.session_profiles().clone(),
             outputs: self.output_types(),
             sources: self.model.files.clone(),
             observer: self.compiler.observer.clone(),
@@ -133,21 +140,22 @@ impl Compiled {
         artifact: &Artifact,
         settings: SessionSettings,
     ) -> Result<Session> {
-        let (profiles, outputs) = (self.profiles.clone(), self.output_types());
-        Ok(Session { profiles, outputs, ..artifact.session(settings)? })
+        let (profiles, outputs) = (self.session_profiles().clone(), self.output_types());
+        let memory = Memory::new(self.state(), &profiles);
+        Ok(Session { profiles, outputs, memory, ..artifact.session(settings)? })
+    }
+
+    /// A decoder's step has other inputs than its model.
+    fn session_profiles(&self) -> &Profiles {
+        if self.partition.is_whole { &self.segments()[0].profiles } else { &self.profiles }
     }
 
     fn output_types(&self) -> Vec<(String, Option<DType>)> {
-        let types: Vec<_> = match self.partition.is_whole {
-            true => self.segments()[0].outputs.iter().map(|output| Some(output.dtype)).collect(),
-            false => vec![None; self.model.graph.outputs.len()],
-        };
-        self.model
-            .names(&self.model.graph.outputs)
-            .into_iter()
-            .map(String::from)
-            .zip(types)
-            .collect()
+        if self.partition.is_whole {
+            let outputs = self.segments()[0].outputs.iter();
+            return outputs.map(|output| (output.name.clone(), Some(output.dtype))).collect();
+        }
+        self.output_names().into_iter().map(|name| (name.into(), None)).collect()
     }
 
     /// The same model, whose engines are built for this machine's GPU of that number, unless the
@@ -186,26 +194,35 @@ impl Artifact {
 }
 
 impl Session {
-    /// The inputs, with the shapes that they may have.
+    /// The inputs, with the shapes that they may have. Those that hold state are left out.
     pub fn profiles(&self) -> &Profiles {
-        &self.profiles
+        self.memory.as_ref().map_or(&self.profiles, |memory| &memory.given)
     }
 
-    /// The outputs' names, in order.
+    /// The outputs' names, in order. Those that hold state are left out.
     pub fn output_names(&self) -> Vec<&str> {
-        self.outputs.iter().map(|(name, _)| name.as_str()).collect()
+        self.outputs.iter().map(|(name, _)| name.as_str()).filter(|name| self.shows(name)).collect()
+    }
+
+    fn shows(&self, output: &str) -> bool {
+        self.memory.as_ref().is_none_or(|memory| !memory.state.hides(output))
+    }
+
+    /// Whether its model takes token ids and gives their logits, and was compiled with a context.
+    pub fn generates_text(&self) -> bool {
+        self.memory.is_some() && self.profiles.generates_text()
     }
 
     /// Reads one tensor for each input, as [`read_inputs`](crate::read_inputs) does.
     pub fn read_inputs(&self, place: &std::path::Path) -> Result<Vec<Tensor>> {
-        let names = self.profiles.span.names();
+        let names = self.profiles().span.names();
         let tensors = read_assigned(place, Direction::Input, &names, names.len(), &*self.observer)?;
         Ok(tensors.into_iter().flatten().collect())
     }
 
     /// Made-up inputs for timing, at the OPT of each range in `chosen`, and else of the first profile.
     pub fn sample_inputs(&self, chosen: &ShapeOptions) -> Result<Vec<Tensor>> {
-        let mut profile = self.profiles.each()[0].clone();
+        let mut profile = self.profiles().each()[0].clone();
         profile.choose(chosen)?;
         // No engine bounds a dimension that only ONNX Runtime reads. This names it in an error.
         if profile.is_open() {
@@ -215,7 +232,7 @@ impl Session {
                 Unbounded::Refuse,
             )?;
         }
-        self.profiles.check_shapes(
+        self.profiles().check_shapes(
             &profile.inputs.iter().map(|input| input.range().opt.0).collect::<Vec<_>>(),
         )?;
         let assumptions: Vec<_> = match &self.segments {
@@ -230,28 +247,39 @@ impl Session {
         let fitted = |(name, tensor)| {
             assumptions.iter().fold(tensor, |tensor, all| all.fitted(name, tensor))
         };
-        self.profiles.fit(
+        self.profiles().fit(
             &profile.names().into_iter().zip(profile.samples()).map(fitted).collect::<Vec<_>>(),
         )
     }
 
     /// Takes one tensor for each input, and returns one for each output, both in the model's order.
     /// A float of another width is rounded, and an integer of another type is taken if it fits.
+    ///
+    /// The state stays on the device for the next run. A text decoder gives its last position's logits.
     pub fn run(&mut self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-        let (inputs, observer) = (self.profiles.fit(inputs)?, &*self.observer);
+        let inputs = self.profiles().fit(inputs)?;
+        let outputs = match self.memory {
+            Some(_) => self.step(&inputs, &greedy(), &mut |session, inputs| session.run_engines(inputs, None))?,
+            None => self.run_engines(&inputs, None)?,
+        };
+        let shown = outputs.into_iter().zip(&self.outputs).filter(|(_, (name, _))| self.shows(name));
+        Ok(shown.map(|(tensor, (_, dtype))| tensor.cast(dtype.unwrap_or(tensor.dtype()))).collect())
+    }
+
+    /// On all the inputs and outputs. If `only` one output is wanted, the others may be just shapes.
+    #[cfg_attr(not(gpu), expect(unused_variables))]
+    fn run_engines(&mut self, inputs: &[Tensor], only: Option<usize>) -> Result<Vec<Tensor>> {
+        let observer = &*self.observer;
         let outputs =
-            self.executor.run(&inputs, observer, |number, inputs| match &mut self.segments {
+            self.executor.run(inputs, observer, |number, inputs| match &mut self.segments {
                 Segments::Evaluated(partition, evaluators) => observer.measure(Stage::Run, || {
                     partition.segments[number].run_with(&mut evaluators[number], inputs, observer)
                 }),
                 #[cfg(gpu)]
-                Segments::Loaded(engines) => engines.run(number, inputs, observer),
+                Segments::Loaded(engines) => engines.run(number, inputs, only, observer),
             });
         check_unchanged(&self.sources)?;
-        let cast = |(tensor, (_, dtype)): (Tensor, &(_, Option<DType>))| {
-            tensor.cast(dtype.unwrap_or(tensor.dtype()))
-        };
-        Ok(outputs?.into_iter().zip(&self.outputs).map(cast).collect())
+        outputs
     }
 
     /// [`Session::run`] for tensors that stay on the GPU, in the order of the caller's stream and in
@@ -267,12 +295,12 @@ impl Session {
         stream: ForeignStream,
         allocate: Allocate,
     ) -> Result<()> {
-        let (is_one_engine, span) = (self.is_one_engine(), &self.profiles.span);
-        let (Segments::Loaded(engines), true) = (&mut self.segments, is_one_engine) else {
+        if !self.is_one_engine() {
             bad_inputs!(
                 "this model runs wholly or partly on the CPU, so its inputs must be there too"
             );
-        };
+        }
+        let span = &self.profiles().span;
         if inputs.len() != span.inputs.len() {
             bad_inputs!("the model has {} inputs, not {}", span.inputs.len(), inputs.len());
         }
@@ -282,7 +310,12 @@ impl Session {
         };
         let inputs = inputs.into_iter().zip(&span.inputs).map(fit).collect::<Result<_>>()?;
         // SAFETY: the caller vouches for the operands.
-        unsafe { engines.run_into(inputs, stream, allocate) }
+        unsafe {
+            match &mut self.segments {
+                Segments::Loaded(engines) if self.memory.is_none() => engines.run_into(inputs, stream, allocate).map(drop),
+                _ => self.step_into(inputs, stream, allocate),
+            }
+        }
     }
 
     /// What TensorRT's inspector says of each engine's layers: its JSON, or a line for each layer.

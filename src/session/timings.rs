@@ -84,7 +84,7 @@ impl Session {
             && self.executor.model().graph.nodes.len() == 1
     }
 
-    /// Times runs on these inputs. The observer's costs cover as many runs as are timed, in a pass
+    /// Times runs on these inputs, which changes any state. The observer's costs cover as many runs as are timed, in a pass
     /// of their own, since measuring costs slows the work down.
     pub fn bench(&mut self, inputs: &[Tensor], settings: &BenchSettings) -> Result<Timings> {
         let timings = self.timing(inputs, |session| {
@@ -98,7 +98,7 @@ impl Session {
                 let (with_transfers, latency) = runs?.into_iter().unzip();
                 return Ok(Timings { with_transfers, latency });
             }
-            let with_transfers = settings.schedule.repeat(|| timed(|| session.run(inputs)))?;
+            let with_transfers = settings.schedule.repeat(|| timed(|| session.run_afresh(inputs)))?;
             Ok(Timings { with_transfers, latency: Vec::new() })
         })?;
         self.measure_costs(inputs, timings.with_transfers.len()).map(|()| timings)
@@ -135,6 +135,22 @@ impl Session {
         Ok(Vec::new())
     }
 
+    /// From now on, a run waits until the kernels for its shapes are compiled.
+    pub(crate) fn prepare_for_timing(&mut self) {
+        #[cfg(gpu)]
+        if let Some(engines) = self.engines() {
+            engines.prepare_for_timing(engines.times_layers());
+        }
+    }
+
+    /// Repeated runs would fill a decoder's context.
+    fn run_afresh(&mut self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        if self.context().is_some() {
+            self.reset()?;
+        }
+        self.run(inputs)
+    }
+
     /// Does `work` with no costs measured, after a first run. That run loads and compiles kernels,
     /// so it is no part of any warm-up.
     fn timing<T>(
@@ -142,13 +158,10 @@ impl Session {
         inputs: &[Tensor],
         work: impl FnOnce(&mut Self) -> Result<T>,
     ) -> Result<T> {
-        #[cfg(gpu)]
-        if let Some(engines) = self.engines() {
-            engines.prepare_for_timing(engines.times_layers());
-        }
+        self.prepare_for_timing();
         let observer = self.observer.clone();
         self.observer = Arc::new(Unmeasured(observer.clone()));
-        let result = self.run(inputs).and_then(|_| work(self));
+        let result = self.reset().and_then(|()| self.run(inputs)).and_then(|_| work(self));
         self.observer = observer;
         result
     }
@@ -161,12 +174,12 @@ impl Session {
                 (0..runs).try_for_each(|_| measured_run(runner, false, &*observer))
             });
         }
-        (0..runs).try_for_each(|_| self.run(inputs).map(drop))
+        (0..runs).try_for_each(|_| self.run_afresh(inputs).map(drop))
     }
 
     #[cfg(not(gpu))]
     fn steps_of_one_run(&mut self, inputs: &[Tensor], _: &StepSettings) -> Result<Inference> {
-        self.run(inputs).map(|_| Inference::default())
+        self.run_afresh(inputs).map(|_| Inference::default())
     }
 }
 
@@ -193,7 +206,7 @@ impl Session {
             self.engines()
                 .into_iter()
                 .for_each(|engines| engines.step_times = Some((*settings, Vec::new())));
-            let outputs = self.run(inputs);
+            let outputs = self.run_afresh(inputs);
             let recorded = self.engines().and_then(|engines| engines.step_times.take());
             outputs.map(|_| recorded.unwrap_or_default().1)?
         };
@@ -210,7 +223,7 @@ impl Session {
         // Two engines can have layers of one name.
         let (mut layers, mut positions) = (Vec::new(), std::collections::HashMap::new());
         for pass in 0..passes {
-            self.run(inputs)?;
+            self.run_afresh(inputs)?;
             let Some(engines) = self.engines() else { break };
             for number in 0..engines.len() {
                 for layer in engines

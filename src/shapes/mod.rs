@@ -4,6 +4,7 @@ mod fit;
 mod profile;
 mod resolve;
 mod sample;
+pub(crate) mod state;
 mod terms;
 
 pub use profile::{Dimension, Input, Profile, Profiles};

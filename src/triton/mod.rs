@@ -62,6 +62,7 @@ impl Compiler {
         name: &str,
         device: Device,
     ) -> Result<TritonReport> {
+        self.settings.refuse_state("Triton")?;
         let folder = model_folder(repository, name)?;
         self.claims(model).fill(&folder)?;
         let compiled = self.compile(model)?;

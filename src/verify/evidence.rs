@@ -8,7 +8,7 @@ use trtforge_tensor::Tensor;
 
 use super::{Blank, Comparison, Difference};
 use crate::reports::some_of;
-use crate::{Error, Result};
+use crate::{Compiled, Error, Result};
 
 /// The values that depend on the elements of an input, and not only on its shape.
 fn from_data(model: &Model) -> HashSet<ValueId> {
@@ -25,12 +25,14 @@ fn from_data(model: &Model) -> HashSet<ValueId> {
 /// The user's own inputs may rightly leave some outputs empty, as a decoder's cache does, or zero.
 /// `expected` has the outputs' types.
 pub(super) fn require(
-    model: &Model,
+    compiled: &Compiled,
     comparisons: &[Comparison],
     expected: &[Tensor],
     are_inputs_given: bool,
 ) -> Result<()> {
-    let (outputs, from_data) = (&model.graph.outputs, from_data(model));
+    let model = &*compiled.model;
+    let (mut outputs, from_data) = (model.graph.outputs.clone(), from_data(model));
+    outputs.retain(|&id| !compiled.state().hides(&model[id].name));
     let blanks = |index: usize| {
         let differences = comparisons.iter().filter_map(move |each| each.outputs.get(index));
         differences.map(|(_, difference)| Difference::blank(difference))

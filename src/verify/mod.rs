@@ -6,6 +6,7 @@ mod judge;
 mod noise;
 mod repro;
 mod rounding;
+mod steps;
 mod verdict;
 
 use std::path::Path;
@@ -19,7 +20,7 @@ pub use crate::difference::{Blank, Comparison, Difference, Excuse};
 pub use repro::Repro;
 pub use verdict::{Divergence, Finding, Mismatch, Reference, Verdict};
 
-use crate::generate::{Generated, Generator};
+use crate::made_up::{Generated, Generator};
 use crate::onnx_runtime::{OrtModel, Purpose};
 use crate::partition::in_onnx_operators;
 use crate::reports::some_of;
@@ -158,7 +159,9 @@ impl Compiled {
             comparisons: Vec::new(),
         };
         let set_aside = self.compiler.measurement.as_ref().map_or(&[][..], |all| &all.set_aside);
+        let has_state = self.compiler.settings.has_state();
         let agrees = match (data, &mut reference) {
+            (_, reference) if has_state => comparer.on_steps(reference.as_mut(), data)?,
             (TestData::Generated { .. }, Some(reference)) if !set_aside.is_empty() => {
                 comparer.on_samples(reference, set_aside)?
             }
@@ -179,7 +182,7 @@ impl Compiled {
             let are_inputs_given =
                 !matches!(data, TestData::Generated { .. }) || !set_aside.is_empty();
             evidence::require(
-                &self.model,
+                self,
                 &comparer.comparisons,
                 &comparer.case.expected,
                 are_inputs_given,
@@ -191,7 +194,13 @@ impl Compiled {
         Ok(Verdict {
             reference: if is_stored { Reference::Stored } else { Reference::OnnxRuntime },
             comparisons,
-            mismatch: (!agrees).then(|| self.explain(case, is_stored, &mut judge)),
+            mismatch: (!agrees).then(|| match has_state {
+                true => {
+                    let advice = "it does not cover state, so verify the model without that too";
+                    Mismatch { finding: Finding::SearchFailed(advice.into()), repro: None }
+                }
+                false => self.explain(case, is_stored, &mut judge),
+            }),
         })
     }
 
@@ -204,6 +213,8 @@ impl Compiled {
         // leads elsewhere now, or if a default has become an input.
         let file =
             model.files.first().filter(|file| SourceFile::at(&file.path).inode() == file.inode());
+        // A model with carried state has other outputs too.
+        let file = file.filter(|_| self.state().carried.iter().all(|pair| pair.is_cache));
         let file = file.map(|file| OrtModel::open(&file.path, Purpose::Reference)).transpose()?;
         match file.filter(|file| file.input_count() == model.graph.inputs.len()) {
             Some(file) => Ok(file),
@@ -255,7 +266,7 @@ impl Comparer<'_, '_> {
         skipped: Option<String>,
     ) {
         let inputs =
-            self.compiled.profiles.span.names().into_iter().map(String::from).zip(shapes).collect();
+            self.compiled.profiles().span.names().into_iter().map(String::from).zip(shapes).collect();
         self.compiled.compiler.observer.compared(self.comparisons.push_mut(Comparison {
             inputs,
             outputs,

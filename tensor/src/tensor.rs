@@ -163,6 +163,18 @@ impl Tensor {
         if steps > MOST_STEPS { tensor.made() } else { tensor }
     }
 
+    /// Zeros that take no memory until they are read.
+    ///
+    /// # Panics
+    /// If they are then too many.
+    pub fn deferred_zeros(dtype: DType, shape: &[usize]) -> Self {
+        let dims = shape.to_vec();
+        Self::from_step(dtype, shape, "Zeros".into(), Vec::new(), move |_| {
+            let size = Self::size_in_bytes(dtype, &dims).expect("the caller has checked the shape");
+            Self::from_storage(dtype, &dims, vec![0u8; size])
+        })
+    }
+
     pub fn recipe(&self) -> Option<&Recipe> {
         if let Data::Recipe(recipe) = &self.data { Some(recipe) } else { None }
     }

@@ -86,6 +86,7 @@ pub enum LayerType {
     AttentionInput = 51,
     AttentionOutput = 52,
     RotaryEmbedding = 53,
+    KvCacheUpdate = 54,
 }
 
 pub const NO_DIMS: TrtDims = TrtDims { rank: -1, lengths: [0; 8] };

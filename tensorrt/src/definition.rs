@@ -62,6 +62,9 @@ impl EngineBuilder {
                     name_network(replay.builder.raw.as_ptr(), name.as_ptr())
                 )
             };
+        } else if let Some(last) = network.state.carried.last() {
+            let reason = "an engine has no room to record so many tensors of state".into();
+            return Err(Error::Port { name: last.input.clone(), reason });
         }
         for port in &network.inputs {
             replay.add_input(port, &c_name(&port.name)?).map_err(|reason| at_port(port, reason))?;

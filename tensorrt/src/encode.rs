@@ -149,7 +149,7 @@ pub fn encode(kind: &LayerKind) -> TrtLayerParams {
         Iterator { axis, reverse, .. } => (p.axis, p.reverse) = (*axis as i32, *reverse),
         LoopOutput { kind, axis, .. } => (p.operation, p.axis) = (*kind as i32, *axis as i32),
         TripLimit(_, limit) => p.operation = *limit as i32,
-        Assertion | Identity | ParametricRelu | Select | Shape => {}
+        Assertion | Identity | KvCacheUpdate | ParametricRelu | Select | Shape => {}
         Condition(_) | ConditionalInput(_) | ConditionalOutput(_) | Recurrence(_) => {}
     }
     p

@@ -1,14 +1,17 @@
-//! Keeps in an engine what TensorRT has no place for: the names of the inputs' dynamic dimensions, and what
-//! its 16-bit layers assume. They go into the network's name, which the engine keeps.
+//! Keeps in an engine what TensorRT has no place for: the names of the inputs' dynamic dimensions, what its
+//! 16-bit layers assume, and its state. They go into the network's name, which the engine keeps.
 
 use std::ffi::CString;
 
 use serde::{Deserialize, Serialize};
-use trtforge_layers::{Network, Port};
+use trtforge_layers::{Network, Port, State};
 use trtforge_tensor::Dim;
 
+#[cfg(feature = "cuda")]
+use crate::EnginePort;
+
 /// Users store engines, so another form needs another number. A [`Table`] follows, as JSON. That of format 1
-/// ends after `axes`.
+/// ends after the axes.
 const PREFIXES: [&str; 2] = ["trtforge 1 ", "trtforge 2 "];
 /// TensorRT's limit, without the terminator.
 const LONGEST_NAME: usize = 4095;
@@ -26,7 +29,66 @@ struct Table(
     /// The outputs that should be finite.
     #[serde(default)]
     Vec<usize>,
+    #[serde(default, skip_serializing_if = "Option::is_none")] Option<StateTable>,
 );
+
+/// A [`State`], with indices for names.
+#[derive(Default, PartialEq, Serialize, Deserialize)]
+struct StateTable {
+    /// Each as its input and its output.
+    caches: Vec<[usize; 2]>,
+    others: Vec<[usize; 2]>,
+    capacity: Option<usize>,
+    /// Each as an input and its axis.
+    token_axes: Vec<[usize; 2]>,
+    padded_axes: Vec<[usize; 2]>,
+    starts: Vec<usize>,
+}
+
+impl StateTable {
+    fn new(State { carried, context }: &State, inputs: &[&Port], outputs: &[&Port]) -> Self {
+        let index = |ports: &[&Port], name: &String| ports.partition_point(|port| port.name < *name);
+        let pairs = |is_cache: bool| {
+            let of_kind = carried.iter().filter(|pair| pair.is_cache == is_cache);
+            of_kind.map(|pair| [index(inputs, &pair.input), index(outputs, &pair.output)]).collect()
+        };
+        let axes = |axes: &[(String, usize)]| {
+            axes.iter().map(|(name, axis)| [index(inputs, name), *axis]).collect()
+        };
+        let of_context = context.as_ref().map_or_else(Self::default, |context| Self {
+            capacity: Some(context.capacity),
+            token_axes: axes(&context.token_axes),
+            padded_axes: axes(&context.padded_axes),
+            starts: context.starts.iter().map(|name| index(inputs, name)).collect(),
+            ..Self::default()
+        });
+        Self { caches: pairs(true), others: pairs(false), ..of_context }
+    }
+
+    /// `None` if it does not fit the engine.
+    #[cfg(feature = "cuda")]
+    fn state(&self, inputs: &[&mut EnginePort], outputs: &[&mut EnginePort]) -> Option<State> {
+        let input = |&at: &usize| Some(inputs.get(at)?.name.clone());
+        let kinds = [(&self.caches, true), (&self.others, false)].into_iter();
+        let carried = kinds.flat_map(|(pairs, is_cache)| {
+            pairs.iter().map(move |[at, next]| {
+                let output = outputs.get(*next)?.name.clone();
+                Some(trtforge_layers::Carried { input: input(at)?, output, is_cache })
+            })
+        });
+        let axes = |axes: &[[usize; 2]]| {
+            let axis = |&[at, axis]: &[usize; 2]| input(&at).filter(|_| axis < inputs[at].shape.len()).zip(Some(axis));
+            axes.iter().map(axis).collect::<Option<_>>()
+        };
+        let context = trtforge_layers::Context {
+            capacity: self.capacity.unwrap_or(0),
+            token_axes: axes(&self.token_axes)?,
+            padded_axes: axes(&self.padded_axes)?,
+            starts: self.starts.iter().map(input).collect::<Option<_>>()?,
+        };
+        Some(State { carried: carried.collect::<Option<_>>()?, context: self.capacity.map(|_| context) })
+    }
+}
 
 fn sorted(ports: &[Port]) -> Vec<&Port> {
     let mut ports: Vec<_> = ports.iter().collect();
@@ -55,10 +117,11 @@ pub(crate) fn encode(network: &Network) -> Option<CString> {
             None => ranges.push((range, vec![at])),
         }
     }
-    let outputs = sorted(&network.outputs).into_iter().enumerate();
+    let outputs = sorted(&network.outputs);
+    let state = (!network.state.carried.is_empty()).then(|| StateTable::new(&network.state, &inputs, &outputs));
     let finite =
-        outputs.filter(|(_, port)| network.assumptions.finite_outputs.contains(&port.name));
-    let mut table = Table(names, axes, ranges, finite.map(|(at, _)| at).collect());
+        outputs.iter().enumerate().filter(|(_, port)| network.assumptions.finite_outputs.contains(&port.name));
+    let mut table = Table(names, axes, ranges, finite.map(|(at, _)| at).collect(), state);
     let text = |table: &Table| {
         let text = PREFIXES[1].to_owned() + &serde_json::to_string(table).ok()?;
         CString::new(text).ok().filter(|text| text.count_bytes() <= LONGEST_NAME)
@@ -75,14 +138,14 @@ fn table_of(engine_name: &str) -> Table {
     json.and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default()
 }
 
-/// Gives the inputs their dimensions' names. There are none, and no assumptions, unless [`encode`] made
-/// `engine_name`.
+/// Gives the inputs their dimensions' names. There are none, no assumptions and no state, unless
+/// [`encode`] made `engine_name`.
 #[cfg(feature = "cuda")]
 pub(crate) fn decode(
     engine_name: &str,
-    (inputs, outputs): (&mut [crate::EnginePort], &mut [crate::EnginePort]),
-) -> trtforge_layers::Assumptions {
-    let Table(names, axes, ranges, finite) = table_of(engine_name);
+    (inputs, outputs): (&mut [EnginePort], &mut [EnginePort]),
+) -> (trtforge_layers::Assumptions, State) {
+    let Table(names, axes, ranges, finite, state) = table_of(engine_name);
     let [mut inputs, outputs] = [inputs, outputs].map(|ports| {
         let mut ports: Vec<_> = ports.iter_mut().collect();
         ports.sort_by(|a, b| a.name.cmp(&b.name));
@@ -97,7 +160,7 @@ pub(crate) fn decode(
     let ranges = ranges.into_iter().flat_map(|([low, high, least_peak], ports)| {
         ports.into_iter().map(move |at| (at, trtforge_layers::ValueRange { low, high, least_peak }))
     });
-    trtforge_layers::Assumptions {
+    let assumptions = trtforge_layers::Assumptions {
         inputs: ranges
             .filter_map(|(at, range)| Some((inputs.get(at)?.name.clone(), range)))
             .collect(),
@@ -105,7 +168,8 @@ pub(crate) fn decode(
             .into_iter()
             .filter_map(|at| Some(outputs.get(at)?.name.clone()))
             .collect(),
-    }
+    };
+    (assumptions, state.and_then(|table| table.state(&inputs, &outputs)).unwrap_or_default())
 }
 
 #[cfg(all(test, feature = "cuda"))]
@@ -116,7 +180,7 @@ mod tests {
     fn a_name_of_format_1_still_gives_the_dimensions() {
         let table = table_of(r#"trtforge 1 [["batch"],[[0,null]]]"#);
         assert!(
-            table == Table(vec!["batch".into()], vec![vec![Some(0), None]], Vec::new(), Vec::new())
+            table == Table(vec!["batch".into()], vec![vec![Some(0), None]], Vec::new(), Vec::new(), None)
         );
     }
 }

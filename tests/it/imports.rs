@@ -8,9 +8,9 @@ use regex::Regex;
 
 /// Each module may import only those before it.
 const ORDER: &str = "allocator text ranges precision difference startup reports error shapes settings \
-    observer progress files cache samples generate trace onnx_runtime requirements doctor \
+    observer progress files cache samples made_up tokenizer trace onnx_runtime requirements doctor \
     segment partition compile \
-    artifact build session inspect export verify bench triton \
+    artifact build session generation inspect export verify bench triton \
     cli lib main";
 
 fn rust_files(path: PathBuf) -> Vec<PathBuf> {

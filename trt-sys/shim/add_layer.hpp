@@ -52,6 +52,7 @@ int32_t leading_inputs(LayerType kind, int32_t count) {
     case LayerType::kPARAMETRIC_RELU:
     case LayerType::kQUANTIZE:
     case LayerType::kREVERSE_SEQUENCE: return 2;
+    case LayerType::kKVCACHE_UPDATE:
     case LayerType::kONE_HOT:
     case LayerType::kROTARY_EMBEDDING:
     case LayerType::kNORMALIZATION:
@@ -146,6 +147,7 @@ ILayer* add_layer(EngineBuilder& owner, const TrtLayerParams& p, ITensor* const*
             l.setSampleMode(mode);
         });
     case LayerType::kIDENTITY: return n.addIdentity(*x[0]);
+    case LayerType::kKVCACHE_UPDATE: return n.addKVCacheUpdate(*x[0], *x[1], *x[2], KVCacheMode::kLINEAR);
     case LayerType::kLRN: return n.addLRN(*x[0], p.count, p.alpha, p.beta, p.gamma);
     case LayerType::kMATRIX_MULTIPLY: return n.addMatrixMultiply(*x[0], operation, *x[1], mode);
     case LayerType::kNORMALIZATION:

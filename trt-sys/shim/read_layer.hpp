@@ -85,6 +85,7 @@ bool read_layer(EngineBuilder& owner, ILayer& layer, TrtLayerParams& p) {
     case LayerType::kASSERTION:
     case LayerType::kATTENTION_OUTPUT:
     case LayerType::kIDENTITY:
+    case LayerType::kKVCACHE_UPDATE:
     case LayerType::kSQUEEZE:
     case LayerType::kUNSQUEEZE:
     case LayerType::kPARAMETRIC_RELU:

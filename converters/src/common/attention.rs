@@ -93,8 +93,11 @@ impl Attention {
             None => Ok(x),
         };
         if let Some(bias) = bias.as_ref().filter(|_| is_native) {
-            let kind = LayerKind::Attention { causal: CausalMaskKind::None, zeroes_nan: false };
-            return Ok((guarded(b.layer(kind, &[&query, key, value, bias])?)?, Vec::new()));
+            // The stage `state` has a guard that takes no kernel.
+            let zeroes_nan = self.zeroes_masked_rows && b.keeps_caches();
+            let kind = LayerKind::Attention { causal: CausalMaskKind::None, zeroes_nan };
+            let result = b.layer(kind, &[&query, key, value, bias])?;
+            return Ok((if zeroes_nan { result } else { guarded(result)? }, Vec::new()));
         }
         let shared = |x: &Value| b.repeat_each(x, 1, &heads.floor_div(&key_heads));
         let product = b.matmul_transposed(&query, false, &shared(key)?, true)?;

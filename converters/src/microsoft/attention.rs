@@ -129,10 +129,13 @@ fn append_to_cache(
 ) -> Result<Value> {
     let [batch, heads, tokens, width] = new.dims()?;
     let shape = [batch, heads, capacity.clone(), width];
-    let old = match past {
-        Some(past) => b.pad_axis(&past, 2, (0.into(), capacity - &past.dims::<4>()?[2]), 0)?,
+    let old = match &past {
+        Some(past) => b.pad_axis(past, 2, (0.into(), capacity - &past.dims::<4>()?[2]), 0)?,
         None => b.full(&shape, new.dtype(), 0)?,
     };
+    if b.keeps_caches() && past.is_some() {
+        return b.layer(LayerKind::KvCacheUpdate, &[&old, new, &b.flatten(past_lengths)?]);
+    }
     let kept = b.select(&b.less(b.positions(&shape, 2, DType::Int64)?, past_lengths)?, old, 0)?;
     let places = b.add(b.along(&b.iota(tokens, DType::Int64)?, 2, 4)?, past_lengths)?;
     b.scatter_elements(&kept, &b.expand(&places, new.shape())?, new, 2)
@@ -188,7 +191,10 @@ fn group_query_attention(op: &Op, b: &Builder) -> Result<[Value; 3]> {
         .map(|bias| b.pad(&bias, &[(0.into(), &capacity - &bias.dims::<4>()?[3])], 0))
         .transpose()?;
     let is_smooth = op.attribute_or("smooth_softmax", 0i64)? == 1;
+    let window = op.attribute_or("local_window_size", -1i64)?;
     let attention = Attention {
+        // Otherwise every query sees the first key.
+        zeroes_masked_rows: bias.is_some() || window > 0,
         scale: scale(op)?,
         softcap: op.attribute_or("softcap", 0.0)?,
         biases: bias.into_iter().collect(),
@@ -196,11 +202,10 @@ fn group_query_attention(op: &Op, b: &Builder) -> Result<[Value; 3]> {
         first_position: Some(past_lengths),
         // `local_window_size` includes the query's own position, and `reach` does not.
         reach: [
-            usize::try_from(op.attribute_or("local_window_size", -1i64)?.saturating_sub(1)).ok(),
+            usize::try_from(window.saturating_sub(1)).ok(),
             op.attribute_or("causal", true)?.then_some(0),
         ],
         sink: op.optional_input(11).or(is_smooth.then(|| Value::number(DType::Float32, 0.0))),
-        zeroes_masked_rows: true,
         wants_scores: false,
     };
     Ok([merge_heads(b, &attention.apply(b, &queries, &keys, &values)?.0)?, keys, values])

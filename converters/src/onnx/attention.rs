@@ -86,11 +86,17 @@ fn tensor_scatter(op: &Op, b: &Builder) -> Result<Value> {
         "the update {update} must have the same rank as the cache {cache}"
     );
     let axis = op.axis_or("axis", -2, cache.rank())?;
+    let is_circular = op.choice("mode", &[("linear", false), ("circular", true)])?;
+    if b.keeps_caches() && !is_circular && (axis, cache.rank()) == (2, 4) {
+        let starts = op.optional_input(2).unwrap_or(Value::from_dim(0));
+        let starts = b.expand(&starts, &cache.shape()[..1])?;
+        return b.layer(LayerKind::KvCacheUpdate, &[&cache, &update, &starts]);
+    }
     let mut places = b.positions(update.shape(), axis, DType::Int64)?;
     if let Some(starts) = op.optional_input(2) {
         places = b.add(places, b.along(&starts, 0, cache.rank())?)?;
     }
-    if op.choice("mode", &[("linear", false), ("circular", true)])? {
+    if is_circular {
         places = b.remainder(&places, &cache.shape()[axis])?;
     }
     b.scatter_elements(&cache, &b.expand(&places, update.shape())?, &update, axis)

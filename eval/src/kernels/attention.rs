@@ -1,4 +1,4 @@
-//! Attention and rotary embedding, on `[batch, heads, tokens, width]`.
+//! Attention, its cache and rotary embedding, on `[batch, heads, tokens, width]`.
 
 use rayon::prelude::*;
 use trtforge_layers::CausalMaskKind;
@@ -11,6 +11,7 @@ use super::product::{Size, multiply};
 use super::view::View;
 use super::{Inputs, movement, pieces, reduce};
 use crate::buffers::Buffer;
+use crate::{EvalError, Result};
 
 /// The scores of this many queries are held at once.
 const QUERIES: usize = 48;
@@ -20,11 +21,12 @@ fn axes(x: &Tensor) -> [usize; 4] {
 }
 
 pub fn attend(inputs: &Inputs, causal: CausalMaskKind, zeroes_nan: bool) -> Tensor {
-    let ([batches, heads, tokens, width], [_, key_heads, key_count, _]) =
+    let ([batches, heads, tokens, width], [_, key_heads, all_keys, _]) =
         (axes(&inputs[0]), axes(&inputs[1]));
+    let key_count = keys_in_use(inputs.optional(3), all_keys);
     let queries = pieces::cast(&inputs[0], DType::Float32);
     let mask = inputs.optional(3).map(|mask| {
-        (mask.dtype() == DType::Bool, View::broadcast(mask, &[batches, heads, tokens, key_count]))
+        (mask.dtype() == DType::Bool, View::broadcast(mask, &[batches, heads, tokens, all_keys]))
     });
     let lookahead = match causal {
         CausalMaskKind::None => key_count as i64,
@@ -35,7 +37,7 @@ pub fn attend(inputs: &Inputs, causal: CausalMaskKind, zeroes_nan: bool) -> Tens
     let hide = |row: usize, scores: &mut [f32]| {
         match mask
             .as_ref()
-            .map(|(is_boolean, mask)| (is_boolean, mask.floats(row * key_count, key_count)))
+            .map(|(is_boolean, mask)| (is_boolean, mask.floats(row * all_keys, key_count)))
         {
             Some((true, mask)) => {
                 update(scores, &mask, |x, shows| if shows != 0.0 { x } else { f32::NEG_INFINITY })
@@ -50,8 +52,12 @@ pub fn attend(inputs: &Inputs, causal: CausalMaskKind, zeroes_nan: bool) -> Tens
     // The heads that share keys and values are one tall matrix of queries.
     let group = (heads / key_heads.max(1) * tokens * width).max(1);
     result.elements::<f32>().par_chunks_mut(group).enumerate().for_each(|(number, result)| {
-        let keys = Matrix::new(&inputs[1], number, [width, key_count]).stored_transposed(true);
-        let [keys, values] = [keys, Matrix::new(&inputs[2], number, [key_count, width])]
+        let [keys, values] = [1, 2].map(|index| {
+            let rows = inputs[index].reshaped(&[batches * key_heads * all_keys, width]);
+            rows.rows(number * all_keys..number * all_keys + key_count)
+        });
+        let keys = Matrix::new(&keys, 0, [width, key_count]).stored_transposed(true);
+        let [keys, values] = [keys, Matrix::new(&values, 0, [key_count, width])]
             .map(|matrix| Packed::new(matrix, DType::Float32, Vec::new()));
         result.par_chunks_mut(QUERIES * width).enumerate().for_each(|(part, result)| {
             let (top, rows) = (number * group / width + part * QUERIES, result.len() / width);
@@ -81,6 +87,33 @@ pub fn attend(inputs: &Inputs, causal: CausalMaskKind, zeroes_nan: bool) -> Tens
         });
     });
     pieces::cast(&result.into_tensor(DType::Float32, queries.shape()), inputs[0].dtype())
+}
+
+pub fn update_cache(cache: &Tensor, new: &Tensor, starts: &Tensor) -> Result<Tensor> {
+    let ([_, heads, capacity, width], tokens) = (axes(cache), new.shape()[2]);
+    let (starts, row) = (starts.to_i64(), width * cache.dtype().bits() / 8);
+    if let Some(start) = starts.iter().find(|&&at| at < 0 || at as usize + tokens > capacity) {
+        let problem = format!("{tokens} tokens from {start} on do not fit a cache of {capacity}");
+        return Err(EvalError::Undefined(problem));
+    }
+    let mut result = Buffer::of::<u8>(cache.size());
+    let sequences = result.elements::<u8>().par_chunks_mut((capacity * row).max(1));
+    sequences.enumerate().for_each(|(number, rows)| {
+        rows.copy_from_slice(&cache.bytes()[number * rows.len()..][..rows.len()]);
+        rows[starts[number / heads] as usize * row..][..tokens * row]
+            .copy_from_slice(&new.bytes()[number * tokens * row..][..tokens * row]);
+    });
+    Ok(result.into_tensor(cache.dtype(), cache.shape()))
+}
+
+/// How many of the first keys a mask shows to any query. Most of a cache is as a rule unused.
+fn keys_in_use(mask: Option<&Tensor>, key_count: usize) -> usize {
+    let Some(mask) = mask.filter(|mask| mask.shape()[3] == key_count && key_count > 0) else {
+        return key_count;
+    };
+    let hidden = if mask.dtype() == DType::Bool { 0.0 } else { f32::NEG_INFINITY };
+    let last = |row: &[f32]| row.iter().rposition(|&x| x != hidden).unwrap_or(0);
+    1 + mask.to_f32().chunks(key_count).map(last).max().unwrap_or(0)
 }
 
 pub fn rotate(inputs: &Inputs, interleaved: bool, width: usize) -> Tensor {

@@ -73,6 +73,7 @@ pub fn compute(kind: &LayerKind, x: &Inputs, shapes: &[Vec<usize>]) -> Result<Ve
             sampling::grid_sample(&x[0], &x[1], *interpolation, *align_corners, *outside, shape)
         }
         Identity => x[0].clone(),
+        KvCacheUpdate => attention::update_cache(&x[0], &x[1], &x[2])?,
         Lrn { window, alpha, beta, k } => {
             reduce::local_response(&x[0], *window, [alpha.0, beta.0, k.0])
         }

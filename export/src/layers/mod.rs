@@ -77,6 +77,7 @@ impl Writer<'_> {
             Reduce { operation, axes, keep_dims } => {
                 self.reduction(layer, *operation, axes, *keep_dims)
             }
+            KvCacheUpdate => unreachable!("a model with state is not exported"),
             Resize(resize) => self.resize(layer, resize),
             ReverseSequence { batch_axis, sequence_axis } => {
                 self.reverse_sequence(layer, *batch_axis, *sequence_axis)

@@ -1,4 +1,4 @@
-//! The rules of the attention and rotary embedding layers.
+//! The rules of the attention, cache and rotary embedding layers.
 
 use trtforge_tensor::Dim;
 
@@ -30,6 +30,16 @@ pub(super) fn attention(inputs: &Inputs, causal: CausalMaskKind) -> Result<Tenso
         );
     }
     Ok(query.clone())
+}
+
+pub(super) fn cache_update(inputs: &Inputs) -> Result<TensorType> {
+    let cache = inputs.of(0, FLOATS)?;
+    let new = inputs.like(1, cache)?;
+    let ([batch, heads, _, width], [_, _, tokens, _]) = (&cache.shape[..], &new.shape[..]) else {
+        return Err(RuleError::Mismatch(format!("{cache} and {new} do not both have 4 axes")));
+    };
+    unify(&new.shape, &[batch, heads, tokens, width].map(Dim::clone))?;
+    unify(&inputs.of(2, INDICES)?.shape, std::slice::from_ref(batch)).map(|_| cache.clone())
 }
 
 pub(super) fn rotary_embedding(inputs: &Inputs, width: usize) -> Result<TensorType> {

@@ -103,6 +103,7 @@ pub fn infer(kind: &LayerKind, operands: &[Option<Operand>]) -> Result<Vec<Tenso
         Gather { mode, axis, batch_dims } => layout::gather(inputs, *mode, *axis, *batch_dims)?,
         GridSample { outside, .. } => spatial::grid_sample(inputs, *outside)?,
         Identity | ConditionalInput(_) => inputs.get(0)?.clone(),
+        KvCacheUpdate => attention::cache_update(inputs)?,
         Lrn { window, alpha, beta, k } => {
             spatial::local_response(inputs, *window, [alpha.0, beta.0, k.0])?
         }

@@ -36,6 +36,7 @@ fn allows_padding(
         }
         Scale { axis: along, .. } => axis != *along,
         Attention { .. }
+        | KvCacheUpdate
         | OneHot { .. }
         | Resize(_)
         | ReverseSequence { .. }
@@ -79,7 +80,10 @@ impl Builder {
         types: &[TensorType],
     ) -> Result<Vec<Value>> {
         let mut buffers = Buffers::of(self, inputs.iter().flatten().copied());
-        for (index, x) in inputs.iter().enumerate() {
+        let context = self.lengths.borrow().context.clone();
+        let attends_to_context = matches!(kind, LayerKind::Attention { .. })
+            && inputs[1].is_some_and(|key| Some(&key.shape[2]) == context.as_ref());
+        for (index, x) in inputs.iter().enumerate().filter(|_| !attends_to_context) {
             let dims = x.iter().flat_map(|x| x.shape.iter().enumerate());
             for (_, dim) in dims.filter(|(axis, _)| !allows_padding(&kind, inputs, index, *axis)) {
                 buffers.make_exact(dim)?;
@@ -87,13 +91,16 @@ impl Builder {
         }
         let dims = types.first().map_or(&[][..], |ty| &ty.shape);
         let shape = dims.iter().map(|dim| buffers.length(dim)).collect::<Result<Vec<_>>>()?;
-        let is_wasteful = buffers.is_wasteful(&kind, inputs, &shape);
+        let is_wasteful = context.is_none() && buffers.is_wasteful(&kind, inputs, &shape);
         for dim in shape.iter().chain(inputs.iter().flatten().flat_map(|x| x.shape.iter())) {
             if matches!(kind, LayerKind::Resize(_)) || (is_wasteful && self.can_wait_for(dim)) {
                 buffers.make_exact(dim)?;
             }
         }
-        let results = buffers.layer(kind, inputs, &shape)?;
+        let results = match attends_to_context {
+            true => vec![buffers.attention(kind, inputs)?],
+            false => buffers.layer(kind, inputs, &shape)?,
+        };
         results.into_iter().map(|result| buffers.tensor(result, &shape)).collect()
     }
 }
@@ -209,7 +216,7 @@ impl Buffers<'_> {
         let operand = |side: usize| {
             let x = pair[side];
             let buffer =
-                self.broadcast(self.masked(x, [axes[side]], 0)?, x, &shape[..shape.len() - kept])?;
+                self.broadcast(self.zeroed(x, axes[side])?, x, &shape[..shape.len() - kept])?;
             self.resized_along(&buffer, axes[side], &size)
         };
         let kind = LayerKind::MatrixMultiply(operations[0], operations[1]);

@@ -32,6 +32,8 @@ pub(crate) struct Lengths {
     counts: FxHashMap<TensorId, Dim>,
     /// The greatest value of each loop's iteration number.
     pub(super) counters: FxHashMap<TensorId, Dim>,
+    /// See [`Builder::context_length`].
+    pub(super) context: Option<Dim>,
 }
 
 /// A dimension at the inputs' largest shapes. A symbol with no bound, as in a dry run, counts as 1.

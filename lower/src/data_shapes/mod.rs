@@ -10,6 +10,7 @@
 //! it to the host, which waits for the GPU.
 
 mod buffers;
+mod caches;
 mod elements;
 mod layers;
 mod lengths;

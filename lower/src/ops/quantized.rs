@@ -1,7 +1,7 @@
 //! Quantized tensors. TensorRT keeps a constant in 4 or 8 bits only behind a Dequantize layer, and
 //! only if it is signed.
 
-use trtforge_layers::{LayerKind, NVFP4_BLOCK};
+use trtforge_layers::{LayerKind, NVFP4_BLOCK, Release};
 use trtforge_tensor::{DType, Tensor};
 
 use crate::{Builder, Result, Value, decline};
@@ -59,7 +59,7 @@ impl Builder {
     }
 
     /// `(x - zero_point) * scale` as one Dequantize layer, which lets TensorRT compute in the
-    /// quantized type. `None` unless the quantization is symmetric, with constant positive scales.
+    /// quantized type. `None` unless the quantization is symmetric, with constant scales that the layer takes.
     pub fn dequantize_natively(
         &self,
         x: &Value,
@@ -75,8 +75,13 @@ impl Builder {
         else {
             return Ok(None);
         };
+        // ONNX Runtime's int4 scales are signed. TensorRT-RTX's own parser passes such blocks on to the layer,
+        // though the header asks for positive scales.
+        let may_be_signed = signed.dtype == DType::Int4
+            && scale.rank() == 2
+            && self.lowering.release == Release::Rtx1_7;
         if !zero_point.map_or(offset == 0.0, |zero| zero.is_all(offset))
-            || !is_positive(scale)
+            || !are_all(scale, |scale| scale > 0.0 || may_be_signed)
             || scale.dtype != to
         {
             return Ok(None);
@@ -177,9 +182,13 @@ impl Builder {
 }
 
 fn is_positive(scale: &Value) -> bool {
+    are_all(scale, |scale| scale > 0.0)
+}
+
+fn are_all(scale: &Value, is_allowed: impl Fn(f32) -> bool) -> bool {
     let is_native = matches!(scale.dtype, DType::Float32 | DType::Float16 | DType::BFloat16);
     is_native
         && scale.constant().is_some_and(|scales| {
-            scales.to_f32().iter().all(|scale| *scale > 0.0 && scale.is_finite())
+            scales.to_f32().iter().all(|scale| is_allowed(*scale) && scale.is_finite())
         })
 }

@@ -2,12 +2,13 @@
 //!
 //! The fused kernel then writes its result in the order that the next matmul reads, where TensorRT's
 //! attention layer needs one more kernel to transpose it. So the layer stays only if it is causal,
-//! which spares half of the arithmetic.
+//! which spares half of the arithmetic, or reads a cache.
 
 use trtforge_layers::{CausalMaskKind, Network, Release};
 
 use crate::Options;
 use crate::rewrite::prelude::*;
+use crate::state::is_cache;
 
 /// The head widths that every GPU has a fused attention for.
 const FUSED_WIDTHS: [i64; 3] = [32, 64, 128];
@@ -43,11 +44,15 @@ pub(super) fn in_pieces(network: &Network, options: &Options) -> Rule<'static> {
             }
             _ => true,
         };
+        let [query, key, value] = [0, 1, 2].map(|index| m.graph.input(&m.layer, index));
+        // The layer reads a cache in place, where matmuls get a copy.
+        if is_cache(b, &key) && !(zeroes_nan || is_avoided) {
+            return Ok(m.result.clone());
+        }
         require!(
             causal == CausalMaskKind::None || zeroes_nan || is_mixed || is_avoided || !is_taken,
             "the causal layer spares half of the arithmetic"
         );
-        let [query, key, value] = [0, 1, 2].map(|index| m.graph.input(&m.layer, index));
         let mask = (m.layer.inputs.len() > 3).then(|| m.graph.input(&m.layer, 3));
         let (query, factor) =
             without_factor(b, query, mask.is_none() && causal == CausalMaskKind::None);

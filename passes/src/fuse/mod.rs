@@ -7,6 +7,8 @@ mod attention;
 mod heads;
 mod matrix;
 mod projections;
+mod quantized_weights;
+mod rotations;
 mod scales;
 mod unbiased;
 
@@ -15,9 +17,11 @@ use trtforge_layers::Network;
 
 use crate::Options;
 use crate::rewrite::prelude::*;
+use crate::state::multiply_shared_heads;
 
 /// The plainest lowering has only the rule without which TensorRT's builder fails.
 pub(crate) fn rules(network: &Network, options: &Options) -> Vec<Rule<'static>> {
+    let has_caches = network.state.context.is_some();
     let for_speed = [
         attention::mask_as_logarithm(),
         scales::join_biases(),
@@ -25,9 +29,13 @@ pub(crate) fn rules(network: &Network, options: &Options) -> Vec<Rule<'static>> 
         scales::into_quantized_kernel(),
         scales::into_matmul(),
         unbiased::biases_from_normalization(),
-        projections::merge(),
+        projections::merge(has_caches),
     ];
-    let for_speed = for_speed.into_iter().filter(|_| !options.is_plain);
+    let for_caches = |rules: Vec<Rule<'static>>| rules.into_iter().filter(|_| has_caches);
+    let for_speed = for_caches(vec![multiply_shared_heads(), quantized_weights::untranspose_int4()])
+        .chain(for_speed)
+        .chain(for_caches(vec![rotations::join(), quantized_weights::second_row_for_int8()]))
+        .filter(|_| !options.is_plain);
     [attention::in_pieces(network, options)].into_iter().chain(for_speed).collect()
 }
 

@@ -3,14 +3,17 @@
 
 use super::heads::{HEADS_FIRST, Projection, group_of};
 use super::matrix::Matrix;
+use super::rotations::rotation_of;
 use super::scales::finite_bias;
 use super::unbiased::suits_fused_attention;
 use crate::rewrite::prelude::*;
 
-pub(super) fn merge() -> Rule<'static> {
+/// With `rotates_together`, those with a rotary embedding are put side by side.
+pub(super) fn merge(rotates_together: bool) -> Rule<'static> {
     vars!(x);
     rule("merge projections", matmul(x, Pattern::Any), move |m, b| {
-        let group = group_of(m.graph, &m.layer)?;
+        let mut group = group_of(m.graph, &m.layer)?;
+        group.sort_by_key(|of| rotates_together && rotation_of(m.graph, &of.result).is_none());
         let Some(Projection { heads, .. }) = group.first() else { return Ok(m.result.clone()) };
         let is_bare =
             |of: &Projection| of.bias.is_none() && of.factor == 1.0 && of.has_all_columns();

@@ -21,7 +21,9 @@ pub(crate) fn retype(network: &mut Network, options: &Options) -> Result<(), Pas
         let (inner, from) = (port.tensor, network[port.tensor].dtype);
         let wanted =
             options.port_types.get(&port.name).copied().or(narrowed.filter(|_| from == Float32));
-        let Some(to) = wanted.filter(|&to| to != from) else { continue };
+        let Some(to) = wanted.filter(|&to| to != from && !network.state.hides(&port.name)) else {
+            continue;
+        };
         match (from, to) {
             (Float32 | Float16 | BFloat16, Float32 | Float16 | BFloat16)
             | (Int32 | Int64, Int32 | Int64) => {}

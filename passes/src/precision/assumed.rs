@@ -1,6 +1,6 @@
 //! What a run must check, so that a broken assumption is an error and no wrong result.
 
-use trtforge_layers::{Assumptions, Layer, LayerKind, Network, UnaryOperation};
+use trtforge_layers::{Assumptions, Layer, LayerKind, Network, Port, UnaryOperation};
 use trtforge_tensor::DType;
 
 use super::TypePlan;
@@ -26,7 +26,9 @@ impl TypePlan {
         };
         let seeds = resting_on(Evidence::InputSize).flat_map(|(layer, _)| sized_by_inputs(layer));
         let is_assumed = network.upstream(seeds, sized_by_inputs);
-        let inputs = network.inputs.iter().filter_map(|port| {
+        // State never reaches the host, which checks these.
+        let is_seen = |port: &&Port| !network.state.hides(&port.name);
+        let inputs = network.inputs.iter().filter(is_seen).filter_map(|port| {
             let (mut range, _) = self.policy.input_range(&port.name, network[port.tensor].dtype)?;
             let is_assumed =
                 is_assumed[port.tensor.index()] && !self.sizes[port.tensor].is_unbounded;
@@ -45,7 +47,7 @@ impl TypePlan {
             LayerKind::Attention { .. } => false,
             ref kind => follows && !is_bounded(kind),
         });
-        let finite = network.outputs.iter().filter(|port| {
+        let finite = network.outputs.iter().filter(is_seen).filter(|port| {
             is_unproven
                 && network[port.tensor].dtype.is_float()
                 && !may_be_infinite[port.tensor.index()]

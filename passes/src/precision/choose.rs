@@ -102,6 +102,8 @@ struct Facts {
     /// Whether the tensor derives from float inputs or from weights that are looked up.
     is_data: bool,
     is_dequantized: bool,
+    /// Whether it is a matrix of int4 weights, whose scales can have any float type.
+    is_int4: bool,
 }
 
 struct Chooser<'c> {
@@ -128,13 +130,14 @@ pub(crate) fn choose(network: &Network, policy: &Policy, sizes: &Sizes) -> Vec<C
         is_fixed: false,
         is_data: true,
         is_dequantized: false,
+        is_int4: false,
     };
     let mut facts = vec![of_input; network.tensors.len()];
     for port in &network.inputs {
         let input = &mut facts[port.tensor.index()];
         input.operand.size = sizes[port.tensor];
         input.operand.measured = policy.samples.of_input(&port.name);
-        if policy.narrows_ports {
+        if policy.narrows_ports && !network.state.hides(&port.name) {
             (input.class, input.operand.own_exponent) = (Class::Narrow, Some(0));
         }
     }
@@ -236,16 +239,17 @@ impl Chooser<'_> {
                     dtype.is_float() || (dtype.bits() == 8 && dtype != DType::Bool)
                 }));
         let is_dequantized = read.iter().any(|input| input.is_dequantized);
+        let has_int4_weights = matches!((kind, &read[..]), (MatrixMultiply(..), [x, weights]) if weights.is_int4 && !x.is_dequantized);
         let needed = layer.outputs.iter().find_map(|id| self.needs[id.index()]);
         let on_positions =
             !is_data && class == Class::Delicate && !read.iter().all(|input| input.is_fixed);
         let reason = (self.intrinsic_reason(layer))
-            .or((is_product && is_dequantized).then_some(Reason::Quantized))
+            .or((is_product && is_dequantized && !has_int4_weights).then_some(Reason::Quantized))
             .or(needed)
             .or(on_positions.then_some(Reason::Positions));
         let choice = match (kind, reason) {
             _ if read.is_empty() || kind.region().is_some() => Choice::Leave,
-            (Cast(_) | Shape | TopK { .. }, _) => Choice::Leave,
+            (Cast(_) | KvCacheUpdate | Shape | TopK { .. }, _) => Choice::Leave,
             (_, Some(reason)) => Choice::Keep(reason),
             _ if !(is_product || is_lookup || class == Class::Narrow) => Choice::Leave,
             // Casting a computed matrix takes as long as multiplying it by one vector.
@@ -279,13 +283,19 @@ impl Chooser<'_> {
             && layer.inputs.iter().flatten().all(|id| self.facts[id.index()].is_fixed);
         let is_dequantized = matches!(kind, Dequantize { .. })
             || (is_dequantized && (is_fixed || matches!(kind, Shuffle(_) | Slice(_))));
+        let is_int4 = is_fixed
+            && match kind {
+                Dequantize { .. } => source_type == Some(DType::Int4),
+                Shuffle(trtforge_layers::Shuffle { first: None, second: None, .. }) => read.iter().any(|input| input.is_int4),
+                _ => false,
+            };
         for &id in &layer.outputs {
             let size = self.sizes[id];
             let class = match (choice, kind) {
                 (Choice::Narrow(..), _) => Class::Narrow,
                 // TensorRT-RTX fails on a float32 guard against NaN between a softmax and a 16-bit matmul.
                 (_, SoftMax { .. }) if self.is_tested_for_nan[id.index()] => Class::Narrow,
-                _ if is_bounded(kind) => Class::Plain,
+                _ if is_bounded(kind) || *kind == KvCacheUpdate => Class::Plain,
                 (_, Constant(_)) if size.bound > 0.0 && size.bound < SMALLEST_NORMAL => {
                     Class::Delicate
                 }
@@ -317,10 +327,10 @@ impl Chooser<'_> {
                 } else {
                     None
                 },
-                is_constant: matches!(kind, Constant(_)),
+                is_constant: matches!(kind, Constant(_)) || is_int4,
                 measured: self.policy.samples.of_layer(layer).filter(|_| !is_fixed),
             };
-            self.facts[id.index()] = Facts { class, operand, is_fixed, is_data, is_dequantized };
+            self.facts[id.index()] = Facts { class, operand, is_fixed, is_data, is_dequantized, is_int4 };
         }
         choice
     }

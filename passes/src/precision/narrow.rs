@@ -2,12 +2,12 @@
 //! keeps its type. A 16-bit reader takes the result before that, and the unread casts are dead code.
 
 use rustc_hash::FxHashMap;
-use trtforge_layers::{Network, TensorId};
+use trtforge_layers::{Network, Shuffle, TensorId};
 
 use super::choose::Choice;
 use super::masks::fit_mask;
 use super::{Policy, TypePlan};
-use crate::quantization::Quantizer;
+use crate::quantization::{Quantizer, SMALLEST_SCALE};
 use crate::rewrite::prelude::*;
 
 /// A 16-bit tensor that holds its values times `2^exponent`.
@@ -30,7 +30,25 @@ impl Narrowing<'_> {
         match x.tensor_id().and_then(|id| self.sources.get(&id)) {
             Some(source) if source.exponent == exponent => Ok(source.narrow.clone()),
             _ if x.dtype() != DType::Float32 => Ok(x.clone()),
+            _ if let Some(weights) = self.narrow_int4(b, x, exponent)? => Ok(weights),
             _ => b.cast(&b.mul(x, 2f64.powi(exponent))?, self.policy.dtype),
+        }
+    }
+
+    /// Int4 weights get 16-bit scales, since a cast after them would expand them in each run.
+    fn narrow_int4(&self, b: &Builder, x: &Value, exponent: i32) -> Result<Option<Value>> {
+        let to = self.policy.dtype;
+        match b.producer(x) {
+            Some((LayerKind::Shuffle(Shuffle { first: None, second: None, .. }), inputs)) if inputs[0].rank() == 2 => {
+                self.narrow_int4(b, &inputs[0], exponent)?.map(|matrix| b.reshape(&matrix, x.shape())).transpose()
+            }
+            Some((LayerKind::Dequantize { axis, .. }, inputs)) if inputs[0].dtype() == DType::Int4 => {
+                let Some(scales) = inputs[1].constant() else { return Ok(None) };
+                let scale = |scale: &f32| (scale.abs() * 2f32.powi(exponent)).max(SMALLEST_SCALE).copysign(*scale);
+                let scales = Tensor::from_f32(to, scales.shape(), scales.to_f32().iter().map(scale).collect());
+                b.beside(x, || b.emit(LayerKind::Dequantize { axis, to }, &[&inputs[0], &scales.into()])).map(Some)
+            }
+            _ => Ok(None),
         }
     }
 

@@ -12,7 +12,7 @@ use crate::rewrite::Graph;
 use crate::rewrite::prelude::*;
 
 /// Float16's smallest number, to which a smaller scale is raised.
-const SMALLEST_SCALE: f32 = 1.0 / (1 << 24) as f32;
+pub(crate) const SMALLEST_SCALE: f32 = 1.0 / (1 << 24) as f32;
 /// Below this, a float16 scale has too few digits for the weights that matter most.
 const SMALLEST_LEADING_SCALE: f32 = 64.0 * SMALLEST_SCALE;
 

@@ -16,7 +16,7 @@ mod statistics;
 
 pub use format::{Format, Scheme};
 pub use groups::{Candidate, Group};
-pub(crate) use insert::Quantizer;
+pub(crate) use insert::{Quantizer, SMALLEST_SCALE};
 pub use plan::Plan;
 pub use sites::{Site, Sites};
 pub use statistics::Statistics;

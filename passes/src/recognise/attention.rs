@@ -108,7 +108,7 @@ fn projection_input(b: &Builder, x: &Value) -> Value {
 }
 
 /// Whether a mask leaves every score finite. In float16, a sum with the lowest number overflows.
-fn is_finite(b: &Builder, mask: &Value) -> bool {
+pub(crate) fn is_finite(b: &Builder, mask: &Value) -> bool {
     let largest = if mask.dtype() == DType::Float16 { 32768.0 } else { f32::MAX };
     let is_finite =
         |x: &Value| x.constant().is_some_and(|x| x.to_f32().iter().all(|x| x.abs() <= largest));

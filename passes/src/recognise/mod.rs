@@ -9,6 +9,8 @@ mod masks;
 mod normalization;
 mod rotary;
 
+pub(crate) use attention::is_finite;
+
 use crate::rewrite::prelude::*;
 
 /// The plainest lowering has only the rule without which TensorRT's builder fails.

@@ -15,8 +15,8 @@ use crate::reports::units::bytes;
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    model: ModelArgs,
-    /// The engine or, with --fallback, the ONNX model. An existing file is replaced only by a complete one
+    pub model: ModelArgs,
+    /// The engine or, with --fallback or a tokenizer, the ONNX model that holds it. An existing file is replaced only by a complete one
     #[arg(short, long, value_name = "FILE")]
     output: PathBuf,
     /// Write the build's times, sizes and kernel totals as JSON. The engine is then as with --detailed

@@ -8,7 +8,7 @@ use crate::cli::options::ModelArgs;
 use crate::cli::terminal::{say, say_json};
 use crate::cli::{Environment, Status, print};
 use crate::reports::units::bytes;
-use crate::reports::{DeclinedRewrite, EngineReport, InspectReport, PartitionReport, some_of};
+use crate::reports::{DeclinedRewrite, EngineReport, Finding, InspectReport, Kernel, PartitionReport, some_of};
 use crate::{Opened, OutputFile};
 
 #[derive(clap::Args)]
@@ -52,6 +52,14 @@ fn describe(report: &InspectReport) -> Result<()> {
         ))?;
         engine_lines(engine).iter().try_for_each(say)?;
     }
+    if let Some((decode, prefill)) = report.decode.as_ref().zip(report.prefill.as_ref()) {
+        say("The step for a chunk of a prompt:")?;
+        kernel_lines(&prefill.kernels, &prefill.findings).iter().try_for_each(say)?;
+        for (name, step) in [("Decode", decode), ("Prefill", prefill)] {
+            step.totals.iter().try_for_each(|totals| say(format_args!("{name}: {totals}.")))?;
+        }
+        return Ok(());
+    }
     if let Some(partition) = &report.partition {
         say(partition.summary())?;
         print::outside_lines(partition).iter().try_for_each(say)?;
@@ -70,8 +78,11 @@ fn describe(report: &InspectReport) -> Result<()> {
     say(format_args!("Total: {totals}.{hint}"))
 }
 
+fn size(size: Option<u64>) -> String {
+    size.map_or("?".into(), bytes)
+}
+
 fn engine_lines(engine: &EngineReport) -> Vec<String> {
-    let size = |size: Option<u64>| size.map_or("?".into(), bytes);
     let mut lines = Vec::new();
     lines.extend(engine.inputs.iter().map(|input| format!("  input    {input}")));
     lines.extend(engine.outputs.iter().map(|output| format!("  output   {output}")));
@@ -87,7 +98,16 @@ fn engine_lines(engine: &EngineReport) -> Vec<String> {
         size(engine.weight_bytes),
         size(engine.activation_bytes)
     ));
-    for (number, kernel) in engine.kernels.iter().flatten().enumerate() {
+    lines.extend(kernel_lines(engine.kernels.as_deref().unwrap_or_default(), &engine.findings));
+    lines.extend(engine.declined.iter().map(|DeclinedRewrite { rewrite, reason, nodes }| {
+        format!("Could not {rewrite} at {}: {reason}", some_of(nodes))
+    }));
+    lines
+}
+
+fn kernel_lines(kernels: &[Kernel], findings: &[Finding]) -> Vec<String> {
+    let mut lines = Vec::new();
+    for (number, kernel) in kernels.iter().enumerate() {
         let (kind, origin) = (
             kernel.kind.to_string(),
             if kernel.nodes.is_empty() { kernel.name.clone() } else { some_of(&kernel.nodes) },
@@ -97,7 +117,7 @@ fn engine_lines(engine: &EngineReport) -> Vec<String> {
             lines.push(format!("{:31}{}", "", kernel.signature()));
         }
     }
-    for finding in &engine.findings {
+    for finding in findings {
         let nodes = if finding.nodes.is_empty() {
             String::new()
         } else {
@@ -105,8 +125,5 @@ fn engine_lines(engine: &EngineReport) -> Vec<String> {
         };
         lines.push(format!("{}: {}{nodes}", finding.kind, finding.count));
     }
-    lines.extend(engine.declined.iter().map(|DeclinedRewrite { rewrite, reason, nodes }| {
-        format!("Could not {rewrite} at {}: {reason}", some_of(nodes))
-    }));
     lines
 }

@@ -6,6 +6,7 @@ pub mod check;
 pub mod doctor;
 pub mod exec;
 pub mod export;
+pub mod generate;
 pub mod inspect;
 pub mod ops;
 pub mod run;

@@ -1,5 +1,6 @@
 //! The options of every command that takes a model.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
@@ -16,8 +17,8 @@ const MEGABYTE: u64 = 1_000_000;
 #[derive(clap::Args)]
 #[group(skip)]
 pub struct ModelArgs {
-    /// An ONNX file, a frozen TensorFlow graph or a SavedModel's folder. On a GPU, `run`,
-    /// `inspect` and `bench` also take an engine or a model with engines
+    /// An ONNX file, a decoder's folder, a frozen TensorFlow graph or a SavedModel's folder. On a GPU, `run`,
+    /// `generate`, `inspect` and `bench` also take an engine or a model with engines
     #[arg(value_name = "MODEL")]
     pub path: PathBuf,
     #[command(flatten)]
@@ -26,10 +27,17 @@ pub struct ModelArgs {
     #[arg(long)]
     narrow_float64: bool,
 
+    /// Keep a decoder's caches on the device, with room for this many tokens
+    #[arg(long, value_name = "N", help_heading = "State")]
+    context: Option<usize>,
+    /// Keep this output on the device, as that input of the next run; repeat for each
+    #[arg(long, value_name = "OUTPUT=INPUT", value_parser = state_pair, help_heading = "State")]
+    state: Vec<(String, String)>,
+
     /// The arithmetic that the engine may use
     #[arg(long, default_value = "fp32", value_parser = precisions(), help_heading = "Precision")]
     precision: Precision,
-    /// Real inputs to quantize by, which also let more into 16 bits: what --inputs takes, or a folder of those
+    /// Real inputs to quantize by, which also let more into 16 bits: what --inputs takes, or a folder of those. A decoder also takes a text file
     #[arg(long, value_name = "DIR|FILE", help_heading = "Precision")]
     calibrate: Option<PathBuf>,
     /// Quantize the weights and not the activations, which needs no samples
@@ -119,6 +127,11 @@ impl std::str::FromStr for Ends {
     }
 }
 
+fn state_pair(text: &str) -> Result<(String, String), &'static str> {
+    let (output, input) = text.split_once('=').ok_or("it needs the form OUTPUT=INPUT")?;
+    Ok((output.into(), input.into()))
+}
+
 fn precisions() -> impl TypedValueParser<Value = Precision> {
     let values = [
         ("fp32", "The model's own types, with exact float32 matmuls"),
@@ -153,6 +166,8 @@ impl ModelArgs {
             self.targets.len() == 1 || !self.targets.contains(&None),
             "the target `default` cannot be combined with others"
         );
+        let state: BTreeMap<_, _> = self.state.iter().cloned().collect();
+        ensure!(state.len() == self.state.len(), "--state: an output is named twice");
         let cache = if self.no_cache { CacheSettings::off() } else { CacheSettings::default() };
         let gpus =
             (!self.targets.is_empty()).then(|| self.targets.iter().flatten().copied().collect());
@@ -182,6 +197,8 @@ impl ModelArgs {
             },
             port_types: Default::default(),
             narrow_float64: self.narrow_float64,
+            context: self.context,
+            state,
             fallback: self.fallback.then(|| Fallback {
                 keep_out: selector(&self.keep_out_node, &self.keep_out_op),
                 min_segment_size: self.min_segment_size,

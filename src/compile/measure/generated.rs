@@ -7,7 +7,7 @@ use trtforge_tensor::{DType, Tensor};
 
 use super::trials::{FEWEST_KEPT, Trials};
 use crate::difference::Expected;
-use crate::generate::{Corner, Generated, Generator};
+use crate::made_up::{Corner, Generated, Generator};
 use crate::samples::Sample;
 use crate::{Error, Result};
 

@@ -9,13 +9,16 @@ use super::trials::Trials;
 use crate::partition::Partition;
 use crate::{Error, Result};
 
-/// The shares of the tolerance that an error may reach. Other inputs differ more from generated ones
-/// than from samples.
+/// The shares of the tolerance that an error may reach. Other inputs differ more from generated ones than from
+/// samples, and most in a small model, whose errors average out less. Only such a one gets several sets.
 const OF_SAMPLES: f64 = 0.8;
-const OF_GENERATED: f64 = 0.4;
-/// After a failure on generated inputs, up to this cost is spent to bring the error down to this share.
+const OF_ONE_SET: f64 = 0.6;
+const OF_SEVERAL_SETS: f64 = 0.4;
+/// After an error beyond the limit on generated inputs, up to this cost is spent to bring the error down to this share.
 const COST_FOR_AIM: f64 = 0.08;
 const AIM: f64 = 0.1;
+/// One set of inputs says less of where other inputs are sensitive.
+const COST_FOR_AIM_ON_ONE_SET: f64 = 0.2;
 /// The work to spend on one search for the nodes at fault, and the trials that it then takes.
 const SEARCH_WORK: usize = 1 << 33;
 const TRIALS: [usize; 2] = [32, 256];
@@ -47,12 +50,12 @@ struct Suspect {
 
 /// How many of the first suspects to widen for an error of `aim`. It goes by their harms, since one measured
 /// error can be low by chance.
-fn cheap(suspects: &[Suspect], aim: f64) -> usize {
+fn cheap(suspects: &[Suspect], aim: f64, budget: f64) -> usize {
     let (mut harm, mut cost) = (suspects.iter().map(|suspect| suspect.harm).sum::<f64>(), 0.0);
     let is_worthwhile = |suspect: &&Suspect| {
         let is_needed = harm > aim * aim;
         (harm, cost) = (harm - suspect.harm, cost + suspect.cost);
-        is_needed && cost <= COST_FOR_AIM
+        is_needed && cost <= budget
     };
     suspects.iter().take_while(is_worthwhile).count().max(1)
 }
@@ -79,7 +82,11 @@ impl Widener<'_> {
 
     /// The nodes to keep in float32, and the worst error of a sample that is then left.
     pub fn run(&self) -> Result<(HashSet<String>, f64)> {
-        let share = if self.trials.are_generated { OF_GENERATED } else { OF_SAMPLES };
+        let (share, budget) = match self.samples.len() {
+            _ if !self.trials.are_generated => (OF_SAMPLES, 0.0),
+            1 => (OF_ONE_SET, COST_FOR_AIM_ON_ONE_SET),
+            _ => (OF_SEVERAL_SETS, COST_FOR_AIM),
+        };
         let (limit, mut widened, mut failed) = (self.limit, HashSet::new(), Vec::new());
         loop {
             let errors = self.errors(&widened, self.samples)?;
@@ -118,7 +125,7 @@ impl Widener<'_> {
                     .collect::<HashSet<_>>()
             };
             // A model that has proved sensitive may be more so on real inputs, so what is cheap is widened too.
-            let least = if self.trials.are_generated { cheap(&suspects, limit * AIM) } else { 1 };
+            let least = if error > limit { cheap(&suspects, limit * AIM, budget) } else { 1 };
             let mut is_enough =
                 |count| Ok(worst(self.errors(&with(count), &failed)?) <= limit * share);
             let count = match is_enough(least)? {

@@ -3,7 +3,7 @@ use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use trtforge_cuda::{CallerContext, CudaContext};
-use trtforge_layers::Assumptions;
+use trtforge_layers::{Assumptions, State};
 use trtforge_logger::Logger;
 use trtforge_tensor::DType;
 use trtforge_trt_sys::{Library, TrtDims, TrtEngine, TrtWriteCallback};
@@ -72,6 +72,7 @@ pub struct Engine {
     ports: Vec<EnginePort>,
     input_count: usize,
     assumptions: Assumptions,
+    state: State,
     nodes: OnceLock<NodeNames>,
     caller: CallerContext,
 }
@@ -127,6 +128,7 @@ impl Engine {
             ports: Vec::new(),
             input_count: 0,
             assumptions: Assumptions::default(),
+            state: State::default(),
             nodes: OnceLock::new(),
             caller: CallerContext::default(),
         };
@@ -138,7 +140,7 @@ impl Engine {
         engine.input_count = engine.ports.partition_point(|port| !port.ranges.is_empty());
         // SAFETY: the engine is live, and its name is a C string.
         let name = unsafe { text(call!(api, engine_name(raw.as_ptr()))) };
-        engine.assumptions =
+        (engine.assumptions, engine.state) =
             crate::engine_name::decode(&name, engine.ports.split_at_mut(engine.input_count));
         Ok(engine)
     }
@@ -146,6 +148,11 @@ impl Engine {
     /// What its 16-bit layers assume of the inputs, if trtforge built it. Nothing here checks that.
     pub fn assumptions(&self) -> &Assumptions {
         &self.assumptions
+    }
+
+    /// The inputs and outputs that a [`Runner`](super::Runner) keeps on the GPU, if trtforge built it.
+    pub fn state(&self) -> &State {
+        &self.state
     }
 
     fn port(&self, index: i32) -> Result<EnginePort> {

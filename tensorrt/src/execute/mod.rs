@@ -11,6 +11,7 @@ mod graph;
 mod layer_times;
 mod on_device;
 mod runner;
+mod state;
 
 pub use context::{Context, ContextOptions};
 pub use device_tensor::{DeviceTensor, Operand};

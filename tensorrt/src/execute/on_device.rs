@@ -91,6 +91,7 @@ impl Runner<'_> {
             self.leave_captured_context()?;
         }
         self.bindings.clear();
+        self.prepare_state()?;
         self.staging.resize_with(self.context.engine().ports().len(), Staging::default);
         let is_as_before = |(index, input): (usize, &Operand)| {
             input.on_host().is_none() && self.context.shape(index) == Some(input.ty().1)
@@ -122,6 +123,7 @@ impl Runner<'_> {
         };
         let mut ports = context.engine().ports().iter().enumerate();
         ports.find_map(passes_host).or(match () {
+            _ if !self.state.is_empty() => Some("the host keeps track of its state".into()),
             _ if options.cuda_graph => Some("it makes a graph of its own".into()),
             _ if options.time_layers => Some("its layers are timed".into()),
             _ if !is_repeat => {
@@ -139,6 +141,9 @@ impl Runner<'_> {
         allocate: Allocate,
         call: &mut Call,
     ) -> Result<(u64, usize)> {
+        if let Some(binding) = self.state_binding(index) {
+            return Ok(binding);
+        }
         if self.context.is_data_dependent(index) {
             return Ok((0, 0));
         }
@@ -229,6 +234,7 @@ impl Runner<'_> {
         unsafe {
             before.iter().try_for_each(|transfer| self.queue_transfer(transfer))?;
             self.context.enqueue(&call.bindings)?;
+            self.queue_state_copies()?;
             if after.iter().any(|transfer| transfer.from.is_none()) {
                 self.context.stream().synchronize()?;
             }

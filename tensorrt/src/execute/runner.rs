@@ -7,15 +7,20 @@ use trtforge_cuda::{CallerContext, DeviceBuffer, PinnedBuffer, TimingEvent};
 use trtforge_tensor::{DType, Tensor};
 
 use super::on_device::Staging;
+use super::state::Kept;
 use super::{Context, EnginePort};
 use crate::{Error, Result};
 
 struct Slot {
     host: PinnedBuffer,
-    /// `None` for a port that TensorRT keeps on the host, and for a data-dependent output.
+    /// `None` for a port that TensorRT keeps on the host, for a data-dependent output, and for state.
     device: Option<DeviceBuffer>,
     /// How many bytes the current shape uses.
     used: usize,
+    /// The input that the device's buffer holds, in an engine with state.
+    uploaded: Option<Tensor>,
+    /// Whether the next inference copies nothing for this port.
+    is_skipped: bool,
 }
 
 /// How much of an inference has been queued on the stream.
@@ -42,6 +47,9 @@ pub struct StepTimes {
 ///
 /// Every method but [`Runner::run_into`] waits for the GPU before it returns, which is what makes
 /// the buffers safe to use. After that one, the next to touch them waits.
+///
+/// It keeps the engine's [state](super::Engine::state) on the GPU. Of the tensors that it takes and gives
+/// for that, only the shapes count.
 pub struct Runner<'e> {
     /// First, so that it is dropped, and waits for its stream, before the buffers are freed.
     pub(super) context: Context<'e>,
@@ -53,6 +61,9 @@ pub struct Runner<'e> {
     pub(super) staging: Vec<Staging>,
     /// What the caller's CUDA graphs still use.
     captured: Vec<(Context<'e>, Vec<Staging>)>,
+    pub(super) state: Vec<Kept>,
+    /// Holds a cache while its sequences change places.
+    pub(super) spare: Option<DeviceBuffer>,
 }
 
 pub(super) fn check_type(port: &EnginePort, dtype: DType) -> Result<()> {
@@ -65,8 +76,8 @@ pub(super) fn check_type(port: &EnginePort, dtype: DType) -> Result<()> {
 
 impl<'e> Runner<'e> {
     pub fn new(context: Context<'e>) -> Self {
-        let (slots, bindings, staging, captured) = Default::default();
-        Self { context, slots, bindings, is_busy: false, staging, captured }
+        let (slots, bindings, staging, captured, state) = Default::default();
+        Self { context, slots, bindings, is_busy: false, staging, captured, state, spare: None }
     }
 
     pub fn context(&self) -> &Context<'e> {
@@ -110,22 +121,25 @@ impl<'e> Runner<'e> {
         self.wait_if_busy()?;
         self.bindings.clear();
         self.context.set_shapes(shapes)?;
+        self.prepare_state()?;
         let engine = self.context.engine();
         for (index, port) in engine.ports().iter().enumerate() {
             let is_late = self.context.is_data_dependent(index);
-            let used = if is_late { 0 } else { self.context.bytes_needed(index)? };
+            let kept = self.state_binding(index);
+            let used = if is_late || kept.is_some() { 0 } else { self.context.bytes_needed(index)? };
             if self.slots.get(index).is_none_or(|slot| slot.host.len() < used) {
-                let device =
-                    (!port.on_host && !is_late).then(|| DeviceBuffer::new(&engine.gpu, used));
+                let is_own = !port.on_host && !is_late && kept.is_none();
+                let device = is_own.then(|| DeviceBuffer::new(&engine.gpu, used));
                 let (device, host) = (device.transpose()?, PinnedBuffer::new(&engine.gpu, used)?);
-                self.slots
-                    .splice(index..self.slots.len().min(index + 1), [Slot { host, device, used }]);
+                let slot = Slot { host, device, used, uploaded: None, is_skipped: false };
+                self.slots.splice(index..self.slots.len().min(index + 1), [slot]);
             }
             let slot = &mut self.slots[index];
-            slot.used = used;
+            (slot.used, slot.is_skipped) = (used, kept.is_some());
             let address =
                 slot.device.as_ref().map_or(slot.host.as_mut_ptr() as u64, DeviceBuffer::address);
-            self.bindings.push(if is_late { (0, 0) } else { (address, slot.host.len()) });
+            let own = if is_late { (0, 0) } else { (address, slot.host.len()) };
+            self.bindings.push(kept.unwrap_or(own));
         }
         Ok(())
     }
@@ -136,6 +150,7 @@ impl<'e> Runner<'e> {
     /// Before [`Runner::set_shapes`].
     pub fn input_mut(&mut self, index: usize) -> &mut [u8] {
         let slot = &mut self.slots[..self.context.engine().inputs().len()][index];
+        slot.uploaded = None;
         &mut slot.host[..slot.used]
     }
 
@@ -158,9 +173,21 @@ impl<'e> Runner<'e> {
         self.set_values(inputs.iter().enumerate());
         self.set_shapes(inputs.iter().map(Tensor::shape))?;
         for (index, tensor) in inputs.iter().enumerate() {
-            self.input_mut(index).copy_from_slice(tensor.bytes());
+            let slot = &mut self.slots[index];
+            // An encoder's results are the same tensors in every step of a decoder.
+            let is_there = |known: &Tensor| std::ptr::eq::<[u8]>(&known.bytes()[..], &tensor.bytes()[..]);
+            slot.is_skipped = slot.is_skipped || slot.uploaded.as_ref().is_some_and(is_there);
+            if !slot.is_skipped {
+                self.input_mut(index).copy_from_slice(tensor.bytes());
+                self.slots[index].uploaded = (!self.state.is_empty()).then(|| tensor.clone());
+            }
         }
         Ok(())
+    }
+
+    /// Leaves an output on the GPU, until the next [`Runner::load`].
+    pub fn skip_download(&mut self, index: usize) {
+        self.slots[self.context.engine().inputs().len() + index].is_skipped = true;
     }
 
     /// Copies the inputs to the GPU, runs the engine, and copies the outputs back.
@@ -178,8 +205,9 @@ impl<'e> Runner<'e> {
     pub fn run_steps(&mut self, with_transfers: bool, on_queued: impl FnMut(Step)) -> Result<()> {
         let _caller = CallerContext::enter(&self.context.engine().gpu)?;
         let queued = self.queue(with_transfers, on_queued);
-        self.context.stream().synchronize()?;
-        queued
+        let done = self.context.stream().synchronize().map_err(Error::from).and(queued);
+        self.slots.iter_mut().filter(|_| done.is_err()).for_each(|slot| slot.uploaded = None);
+        done
     }
 
     /// Times one inference. If `sleeps`, the thread does so while it waits, where CUDA would spin.
@@ -219,6 +247,10 @@ impl<'e> Runner<'e> {
     /// A copy of each output, after [`Runner::infer`].
     pub fn outputs(&self) -> Result<Vec<Tensor>> {
         let output = |(index, port): (usize, &super::EnginePort)| {
+            let position = self.context.engine().inputs().len() + index;
+            if let (Some(true), Some(shape)) = (self.slots.get(position).map(|slot| slot.is_skipped), self.context.shape(position)) {
+                return Ok(Tensor::deferred_zeros(port.dtype, shape));
+            }
             let (shape, bytes) = self
                 .output(index)
                 .ok_or_else(|| Error::Run(format!("`{}` got no shape", port.name)))?;
@@ -234,8 +266,8 @@ impl<'e> Runner<'e> {
             return Err(Error::Run("its inputs have no shapes yet".into()));
         }
         on_queued(Step::Nothing);
-        for Slot { host, device, used } in &self.slots[..engine.inputs().len()] {
-            if let Some(device) = device.as_ref().filter(|_| with_transfers && *used > 0) {
+        for Slot { host, device, used, is_skipped, .. } in &self.slots[..engine.inputs().len()] {
+            if let Some(device) = device.as_ref().filter(|_| with_transfers && *used > 0 && !is_skipped) {
                 // SAFETY: both buffers hold `used` bytes, and are left alone until the wait.
                 unsafe { memcpy_htod_async(device.address(), &host[..*used], stream) }?;
             }
@@ -243,6 +275,7 @@ impl<'e> Runner<'e> {
         on_queued(Step::Upload);
         // SAFETY: the bindings are the slots' buffers, which are left alone until the wait.
         unsafe { self.context.enqueue(&self.bindings) }?;
+        self.queue_state_copies()?;
         on_queued(Step::Compute);
         if with_transfers {
             (engine.inputs().len()..self.slots.len())
@@ -266,7 +299,7 @@ impl<'e> Runner<'e> {
             }
             address = Some(context.output_address(index));
         }
-        if let Some(address) = address.filter(|_| slot.used > 0) {
+        if let Some(address) = address.filter(|_| slot.used > 0 && !slot.is_skipped) {
             // SAFETY: both buffers hold `used` bytes, and are left alone until the wait.
             unsafe {
                 memcpy_dtoh_async(

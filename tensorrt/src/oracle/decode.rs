@@ -99,6 +99,7 @@ pub unsafe fn decode(p: &TrtLayerParams, wiring: &Wiring) -> Option<LayerKind> {
             beta: p.beta.into(),
             k: p.gamma.into(),
         },
+        LayerType::KvCacheUpdate => LayerKind::KvCacheUpdate,
         LayerType::OneHot => {
             LayerKind::OneHot { axis: p.axis.rem_euclid(wiring.output_rank as i32) as usize }
         }

@@ -229,6 +229,7 @@ impl Operands<'_> {
             ElementWise(Div) => may_be_small(1) || self.reads_unbounded(0..1),
             ElementWise(Pow) if self.envelope(1).whole().low < 0.0 => may_be_small(0),
             Attention { .. } => self.reads_unbounded(2..3),
+            KvCacheUpdate => self.reads_unbounded(1..2),
             _ => self.reads_unbounded(0..self.layer.inputs.len()),
         }
     }
@@ -242,10 +243,25 @@ impl Operands<'_> {
         is_sum.then(|| Some([term(0)?, term(1)?]))?
     }
 
+    /// The floats that int4 weights stand for, from their Dequantize layer or from a reshape after it.
+    fn expanded_int4(&self) -> Option<Tensor> {
+        let constants = || (0..self.layer.inputs.len()).map(|at| self.known(at).constant.as_ref());
+        let is_weights = match self.layer.kind {
+            LayerKind::Dequantize { .. } => self.network[self.id(0)].dtype == DType::Int4,
+            LayerKind::Shuffle(trtforge_layers::Shuffle { first: None, second: None, .. }) => self.result.dtype.is_float(),
+            _ => false,
+        };
+        (is_weights && constants().all(|constant| constant.is_some())).then_some(())?;
+        trtforge_eval::fold(&self.layer.kind, &constants().collect::<Vec<_>>()).ok()?.pop()
+    }
+
     fn result(&self) -> Known {
         let kind = &self.layer.kind;
         if let LayerKind::Constant(tensor) = kind {
             return Known { constant: Some(tensor.clone()), ..Known::default() };
+        }
+        if let Some(weights) = self.expanded_int4() {
+            return Known { constant: Some(weights), ..Known::default() };
         }
         if *kind == LayerKind::ElementWise(ElementWiseOperation::Greater) {
             let exceeds = Some((self.id(0), self.envelope(1).whole().low));
@@ -261,6 +277,9 @@ impl Operands<'_> {
         let depth = match kind {
             _ if is_restarted || *kind == LayerKind::Shape => None,
             LayerKind::Attention { .. } => self.depth(2..3),
+            LayerKind::KvCacheUpdate => self.depth(1..2),
+            // Indices do not decide how large the result is.
+            LayerKind::Gather { .. } => self.depth(0..1),
             _ => self
                 .depth(0..self.layer.inputs.len())
                 .map(|depth| depth + u32::from(kind.is_product())),

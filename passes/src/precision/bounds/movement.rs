@@ -67,6 +67,8 @@ impl Operands<'_> {
                 Envelope::all(rank, x.whole().or_zero())
             }
             Scatter { .. } => Envelope::all(rank, x.whole().either(self.envelope(2).whole())),
+            // A cache holds only what earlier runs have written, and zeros.
+            KvCacheUpdate => self.envelope(1).collapsed(|axis| axis == 2).map(Cell::or_zero),
             OneHot { .. } => Envelope::all(rank, self.envelope(1).whole()),
             Select => {
                 // PyTorch writes Softplus as a choice of `x` where that is large.
