@@ -32,10 +32,16 @@ fn from_json<T: serde::de::DeserializeOwned>(text: &str) -> PyResult<T> {
     serde_json::from_value(value).map_err(errors::bad_option)
 }
 
-/// Takes the place of `trtforge::cli::main`.
+/// Takes the place of `trtforge::cli::main`. `export` gives the folder of a checkpoint's export, or `None`.
 #[pyfunction]
-fn main(py: Python, words: Vec<OsString>) -> u8 {
-    py.detach(|| trtforge::cli::run(words))
+fn main(py: Python, words: Vec<OsString>, export: Py<PyAny>) -> u8 {
+    let export = |place: &std::path::Path| {
+        Python::attach(|py| {
+            let folder = export.call1(py, (place,)).and_then(|folder| folder.extract(py));
+            folder.map_err(|error| trtforge::Error::Text(error.value(py).to_string()))
+        })
+    };
+    py.detach(|| trtforge::cli::run_with_checkpoints(words, &export))
 }
 
 #[pyfunction]
@@ -127,6 +133,8 @@ mod _native {
     use super::models::{Artifact, Compiled, Model, write_sample};
     #[pymodule_export]
     use super::sessions::Session;
+    #[pymodule_export]
+    use super::tensors::Held;
     #[pymodule_export]
     use super::{ScratchFolder, Trace, doctor, has_gpu, main, ops, set_host_packages};
 

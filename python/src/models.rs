@@ -72,10 +72,10 @@ impl Model {
         released(py, read).map(Self)
     }
 
-    /// Makes ordinary inputs of those with a default that are named. Returns the inputs' names.
-    fn take_inputs(&mut self, names: Vec<String>) -> Vec<String> {
+    /// Makes ordinary inputs of those with a default that are named. Returns the names of those that hold no state.
+    fn take_inputs(&mut self, names: Vec<String>, settings: &str) -> PyResult<Vec<String>> {
         self.0.override_defaults(|name| names.iter().any(|given| given == name));
-        self.0.names(&self.0.graph.inputs).into_iter().map(String::from).collect()
+        Ok(compiler(settings)?.given_inputs(&self.0).into_iter().map(String::from).collect())
     }
 
     fn check(&self, py: Python, settings: &str, html: Option<PathBuf>) -> PyResult<String> {

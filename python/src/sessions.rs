@@ -130,6 +130,22 @@ impl Session {
         })
     }
 
+    fn reset(&self, py: Python) -> PyResult<()> {
+        self.in_turn(py, |session| session.reset())
+    }
+
+    fn reorder(&self, py: Python, sources: Vec<usize>) -> PyResult<()> {
+        self.in_turn(py, |session| session.reorder(&sources))
+    }
+
+    fn generate(&self, py: Python, prompt: Vec<u32>, settings: &str) -> PyResult<Vec<u32>> {
+        let settings = crate::from_json(settings)?;
+        self.in_turn(py, |session| {
+            let tokens = session.generate(&prompt, &settings)?;
+            tokens.map(|token| if is_interrupted() { Err(Error::Cancelled) } else { token }).collect()
+        })
+    }
+
     fn save_runtime_cache(&self, py: Python) -> PyResult<()> {
         self.in_turn(py, |session| session.save_runtime_cache())
     }

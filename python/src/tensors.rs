@@ -9,13 +9,31 @@ use trtforge::{DType, Tensor};
 use crate::errors::bad_input;
 
 #[derive(FromPyObject)]
-pub struct Packed(String, Vec<usize>, PyBackedBytes);
+pub enum Packed {
+    Held(Py<Held>),
+    Bytes(String, Vec<usize>, PyBackedBytes),
+}
+
+/// A tensor that has crossed already. A session with state uploads it only once.
+#[pyclass(frozen)]
+pub struct Held(Tensor);
+
+#[pymethods]
+impl Held {
+    #[new]
+    fn new(packed: Packed) -> PyResult<Self> {
+        packed.into_tensor().map(Self)
+    }
+}
 
 pub type Unpacked<'py> = (String, Vec<usize>, Bound<'py, PyByteArray>);
 
 impl Packed {
     pub fn into_tensor(self) -> PyResult<Tensor> {
-        let Self(name, shape, bytes) = self;
+        let (name, shape, bytes) = match self {
+            Self::Held(held) => return Ok(held.get().0.clone()),
+            Self::Bytes(name, shape, bytes) => (name, shape, bytes),
+        };
         let dtype = name.parse().ok().filter(|dtype: &DType| *dtype != DType::String);
         let dtype =
             dtype.ok_or_else(|| bad_input(format!("a tensor cannot have the type {name}")))?;

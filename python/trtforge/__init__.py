@@ -27,6 +27,7 @@ from trtforge._commands import (
 )
 from trtforge._converters import Node, Value, converter
 from trtforge._devices import DeviceTensor
+from trtforge._generative import GenerativeEngine, GenerativeModel
 from trtforge._models import CompiledModel, Engine
 from trtforge._options import Options
 from trtforge._sessions import Session
@@ -55,6 +56,8 @@ __all__ = [
     "Engine",
     "Error",
     "FileError",
+    "GenerativeEngine",
+    "GenerativeModel",
     "InputError",
     "MismatchError",
     "Node",

@@ -9,9 +9,11 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, overload
 
 from trtforge import _native, _options
+from trtforge._checkpoints import Exporter
+from trtforge._generative import GenerativeModel
 from trtforge._models import CompiledModel, Engine, log_precision, logger
 from trtforge._options import FilePath, Options, Report, device_setting, to_json
 from trtforge._sources import Source
@@ -21,13 +23,27 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
-def compile(model: Any, *, example_inputs: Any = None, **options: Unpack[Options]) -> CompiledModel:
-    """Converts a model.
+class _Generates(Protocol):
+    generation_config: Any
+
+
+@overload
+def compile(
+    model: _Generates, *, example_inputs: Any = None, **options: Unpack[Options]
+) -> Any: ...
+@overload
+def compile(model: Any, *, example_inputs: Any = None, **options: Unpack[Options]) -> CompiledModel: ...
+def compile(model: Any, *, example_inputs: Any = None, **options: Unpack[Options]) -> Any:
+    """Converts a model, and returns a `CompiledModel`.
 
     `model` is the path of an ONNX or TensorFlow model, bytes, an `onnx.ModelProto` or a
     `torch.nn.Module`. A dynamic dimension needs a range, or else takes its size in
     `example_inputs`. A module needs those: a tuple of its arguments, or a dict of them by name.
+
+    A model of transformers with `context` needs none, and gives a `GenerativeModel`.
     """
+    if options.get("context") is not None and hasattr(model, "generation_config"):
+        return GenerativeModel(model, example_inputs, options)
     return CompiledModel(Source(model, example_inputs, options))
 
 
@@ -163,4 +179,4 @@ def main() -> NoReturn:
     """Runs the command line, with the converters that Python has registered, and exits."""
     # The command handles Ctrl-C itself.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    sys.exit(_native.main(["trtforge", *sys.argv[1:]]))
+    sys.exit(_native.main(["trtforge", *sys.argv[1:]], Exporter()))

@@ -44,6 +44,10 @@ class Options(Profile, total=False):
     """By the name of an input, its least and its greatest value."""
     fast_sums: bool
     narrow_float64: bool
+    context: int
+    """The tokens that a decoder's caches have room for."""
+    state: Mapping[str, str]
+    """By the name of an output, the input that gets it in the next run."""
     fallback: bool
     keep_out_nodes: Iterable[str]
     keep_out_ops: Iterable[str]
@@ -177,6 +181,8 @@ def settings(options: Options, calibration: FilePath | None = None) -> str:
                 "max_error": given.get("max_error"),
             },
             "narrow_float64": given.get("narrow_float64", False),
+            "context": given.get("context"),
+            "state": given.get("state", {}),
             "fallback": fallback if given.get("fallback") else None,
             "target": {"gpus": gpus},
             "builder": {

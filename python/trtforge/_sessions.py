@@ -1,6 +1,6 @@
 """Running a model or an engine."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from trtforge import _native, _tensors
@@ -8,6 +8,13 @@ from trtforge._devices import framework_of
 from trtforge._options import FilePath, device_setting, gpu_number, to_json
 from trtforge._tensors import Tensors
 from trtforge.errors import InputError
+
+
+def _whole_numbers(values: Iterable[int], noun: str) -> list[int]:
+    numbers = [*map(int, values)]
+    if beyond := [number for number in numbers if not 0 <= number < 1 << 31]:
+        raise InputError(f"{beyond[0]} cannot be {noun}")
+    return numbers
 
 
 class Session:
@@ -54,6 +61,30 @@ class Session:
         self._native.run_into(operands, gpu, framework.stream, allocate)
         return [outputs[index] for index in range(len(self.output_names))]
 
+    def reset(self) -> None:
+        """Gives the state its first value, and empties the caches."""
+        self._native.reset()
+
+    def reorder(self, sources: Iterable[int]) -> None:
+        """Gives sequence `i` of the batch the caches of sequence `sources[i]`."""
+        self._native.reorder(_whole_numbers(sources, "a sequence's number"))
+
+    def generate(
+        self,
+        prompt: Iterable[int],
+        *,
+        max_new_tokens: int | None = None,
+        temperature: float = 0.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        seed: int = 0,
+        stop_tokens: Iterable[int] = (),
+    ) -> list[int]:
+        """Resets a text decoder, and returns the tokens that its engine chooses after a prompt."""
+        settings = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
+        ends = {"max_new_tokens": max_new_tokens, "stop_tokens": [*stop_tokens]}
+        return self._native.generate(_whole_numbers(prompt, "a token"), to_json(settings | ends))
+
     def save_runtime_cache(self) -> None:
         """Writes the kernels that TensorRT-RTX has compiled so far to the session's cache file."""
         self._native.save_runtime_cache()
@@ -97,3 +128,8 @@ class Runnable:
         if (number := gpu_number(device)) not in self._sessions:
             self._sessions[number] = self.session(device)
         return self._sessions[number].run(inputs, stream=stream)
+
+    def reset(self) -> None:
+        """Resets the sessions that `run` keeps. Each device has state of its own."""
+        for session in self._sessions.values():
+            session.reset()

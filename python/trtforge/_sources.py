@@ -28,6 +28,11 @@ class Source:
         if "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module):
             from trtforge import _torch
 
+            if {"context", "state"} & {*options}:
+                raise OptionError(
+                    "a module's changing buffers become its state, and `compile` takes context= "
+                    "for a model of transformers that generates; otherwise both are for model files"
+                )
             self.module = _torch.ExportedModule(model, example_inputs, options, self.folder)
             model, options = self.module.path, self.module.options
             example_inputs = self.module.examples
@@ -37,7 +42,8 @@ class Source:
         self.native = _native.Model(self.contents, _options.settings(options))
         shaped = [name for p in _options.profiles(options) for name in (*p["shapes"], *p["values"])]
         named = list(example_inputs) if isinstance(example_inputs, Mapping) else []
-        self.input_names = self.native.take_inputs([*shaped, *named])
+        self.input_names = self.native.take_inputs([*shaped, *named], _options.settings(options))
+        self._state_names = [*options.get("state", {}).values()]
         self.examples = None if example_inputs is None else self.pack(example_inputs)
         self.settings = _options.settings(options, self._samples(options.get("calibrate")))
 
@@ -53,8 +59,9 @@ class Source:
 
     def write_inputs(self, folder: Path, inputs: Any) -> None:
         """`inputs` are the model's tensors, or a module's arguments."""
-        tensors = self.module.tensors_of(inputs) if self.module else inputs
-        _native.write_sample(folder, self.input_names, self.pack(tensors))
+        names = [*self.input_names, *self._state_names]
+        tensors = self.module.with_state(self.module.tensors_of(inputs)) if self.module else inputs
+        _native.write_sample(folder, names, [*map(_tensors.pack, _tensors.in_order(tensors, names))])
 
     def _samples(self, samples: Any) -> FilePath | None:
         """Calibration reads samples several times, and a generator gives them only once."""

@@ -1,8 +1,8 @@
-"""What a call changes in a PyTorch module. An engine keeps no state, and the caller's must stay."""
+"""What a call changes in a PyTorch module. A tensor can become state, and the caller's stays as it is."""
 
 import copy
 import sys
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -21,8 +21,9 @@ _MEMBERS = ("_buffers", "_modules", "_parameters")
 
 def _refusal(name: str) -> ConversionError:
     return ConversionError(
-        f"the module changes `{name}` when it is called, and an engine keeps no state; make that "
-        "an input and an output or, if it is only a cache, call the module once before"
+        f"the module changes `{name}` when it is called, and only a buffer that keeps its shape "
+        "and shares no memory can be state; make it that, or an input and an output or, if it is "
+        "only a cache, call the module once before"
     )
 
 
@@ -66,9 +67,11 @@ class State(TorchDispatchMode):  # type: ignore[misc]
         self._tensors: list[tuple[str, Any, Any]] = []
         self._written: dict[int | None, tuple[Any, Any]] = {}
         self._derived: set[str] = set()
+        self._holders: Counter[int] = Counter()
         seen, pending = set(), deque([("", module)])
         while pending:
             name, value = pending.popleft()
+            self._holders[id(value)] += 1
             if id(value) not in seen and not isinstance(value, _PLAIN):
                 seen.add(id(value))
                 pending += self._keep(name, value)
@@ -137,6 +140,23 @@ class State(TorchDispatchMode):  # type: ignore[misc]
             elif _differs(container, kept):
                 yield name, False
 
+    def can_carry(self, module: Any, name: str) -> bool:
+        """Whether this is a module's own tensor, alone in its memory, and still of its type."""
+        held = ((tensor, data) for other, tensor, data in self._tensors if other == name)
+        tensor, before = next(held, (None, None))
+        try:
+            after = getattr(*_place(module, name))
+        except AttributeError:
+            return False
+        sharing = [x for _, _, x in self._tensors if _storage_key(x) == _storage_key(before)]
+        return (
+            before is not None
+            and len(sharing) == self._holders[id(tensor)] == 1
+            and type(after) is torch.Tensor
+            and (after.shape, after.dtype) == (before.shape, before.dtype)
+            and not after.is_complex()
+        )
+
     def restore(self) -> None:
         for storage, kept in self._written.values():
             if storage.size() != kept.size():
@@ -153,6 +173,28 @@ class State(TorchDispatchMode):  # type: ignore[misc]
             else:
                 container.clear()
                 (container.update if isinstance(container, dict | set) else container.extend)(kept)
+
+
+def _place(module: Any, name: str) -> tuple[Any, str]:
+    owner, _, attribute = name.rpartition(".")
+    return module.get_submodule(owner), attribute
+
+
+def values_of(module: Any, names: Sequence[str]) -> list[Any]:
+    return [getattr(*_place(module, name)) for name in names]
+
+
+@contextmanager
+def holding(module: Any, names: Sequence[str], values: Sequence[Any]) -> Iterator[None]:
+    """The module has copies of these values as its state meanwhile."""
+    kept = values_of(module, names)
+    try:
+        for name, value in zip(names, values, strict=True):
+            setattr(*_place(module, name), value.clone())
+        yield
+    finally:
+        for name, value in zip(names, kept, strict=True):
+            setattr(*_place(module, name), value)
 
 
 def _joined(name: str, key: object) -> str:
@@ -178,21 +220,29 @@ def preserved(module: Any, inputs: Sequence[Any] = ()) -> Iterator[State]:
         state.restore()
 
 
-def call_statelessly(module: Any, call: Callable[[list[Any]], Any], examples: Sequence[Any]) -> Any:
-    """The result of a call that changes nothing, or only adds memos that change no later call."""
+def first_call(
+    module: Any, call: Callable[[list[Any]], Any], examples: Sequence[Any]
+) -> tuple[Any, list[str]]:
+    """A call's result, and the names of the tensors that it changes.
+
+    Apart from those, it may only add memos that change no later call.
+    """
     inputs = [x.clone() for x in examples]
     with preserved(module, inputs) as state:
         with state, same_noise():
             result = call(inputs)
         changes = dict(state.changes())
-        if changed := next((name for name, is_memo in changes.items() if not is_memo), None):
-            raise _refusal(changed)
-        if changes:
+        carried = [name for name, is_memo in changes.items() if not is_memo]
+        if refused := next((name for name in carried if not state.can_carry(module, name)), None):
+            raise _refusal(refused)
+        if carried and len(carried) < len(changes):
+            raise _refusal(next(name for name, is_memo in changes.items() if is_memo))
+        if changes and not carried:
             with preserved(module) as filled, filled, same_noise():
                 again = call([x.clone() for x in examples])
                 if any(filled.changes()) or not _is_same_result(result, again):
                     raise _refusal(next(iter(changes)))
-    return result
+    return result, carried
 
 
 def _is_same_result(first: Any, second: Any) -> bool:

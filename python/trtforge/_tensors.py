@@ -8,9 +8,10 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from trtforge._native import Held
 from trtforge.errors import InputError
 
-Packed: TypeAlias = tuple[str, Sequence[int], bytes]
+Packed: TypeAlias = tuple[str, Sequence[int], bytes] | Held
 Tensors: TypeAlias = Any
 """A mapping by name, a tuple or a list in the model's order, or just one tensor."""
 
@@ -73,6 +74,8 @@ def to_numpy(tensor: Any) -> NDArray[Any]:
 
 
 def pack(tensor: Any) -> Packed:
+    if isinstance(tensor, Held):
+        return tensor
     array = to_numpy(tensor)
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))

@@ -1,5 +1,6 @@
-"""A PyTorch module as an ONNX model, through PyTorch's own exporter. Only this imports PyTorch."""
+"""A PyTorch module as an ONNX model, through PyTorch's own exporter."""
 
+import importlib
 import inspect
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,7 +15,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from trtforge._options import Options, Profile, Report, profiles
-from trtforge._state import call_statelessly, preserved, same_noise
+from trtforge._state import first_call, holding, preserved, same_noise, values_of
 from trtforge._tensors import gpu_of
 from trtforge._traces import Axes, Ranges, Trace
 from trtforge.errors import ConversionError, InputError, OptionError, UnavailableError
@@ -27,7 +28,7 @@ def _name(path: Sequence[Any]) -> str:
 
 
 @contextmanager
-def _evaluating(module: Any) -> Iterator[None]:
+def evaluating(module: Any) -> Iterator[None]:
     """Dropout is off meanwhile, and batch statistics stay as they are."""
     modes = [(part, part.training) for part in module.modules()]
     module.eval()
@@ -46,14 +47,18 @@ def _as_real(value: Any) -> Any:
 
 
 class _Flat(torch.nn.Module):  # type: ignore[misc]
-    """The module with a list of tensors as its only argument."""
+    """The module with a list of tensors as its only argument. Its state comes last, and so does
+    the next state among its results."""
 
-    def __init__(self, module: Any, call: Any) -> None:
+    def __init__(self, module: Any, call: Any, state: Sequence[str]) -> None:
         super().__init__()
-        self.module, self.call = module, call
+        self.module, self.call, self.state = module, call, state
 
     def forward(self, tensors: list[Any]) -> tuple[Any, ...]:
-        leaves = pytree.tree_leaves(self.call(self.module, tensors))
+        count = len(tensors) - len(self.state)
+        with holding(self.module, self.state, tensors[count:]):
+            leaves = pytree.tree_leaves(self.call(self.module, tensors[:count]))
+            leaves += [value.clone() for value in values_of(self.module, self.state)]
         return tuple(_as_real(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor))
 
 
@@ -93,8 +98,13 @@ class ExportedModule:
         arguments = self._bind(*self._split(example_inputs))
         self._inputs = _Layout(arguments)
         self.examples = self._inputs.tensors(arguments)
-        with _evaluating(module):
-            result = call_statelessly(module, partial(self._call, module), self.examples)
+        with evaluating(module):
+            result, state = first_call(module, partial(self._call, module), self.examples)
+        self._flat = _Flat(module, self._call, state)
+        self._flat.training = False
+        self._first_state = [x.detach().clone() for x in values_of(module, state)]
+        self._sampled_state = self._first_state
+        self._state = {f"next.{name}": f"self.{name}" for name in state}
         self._outputs = _Layout(result)
         self._is_complex = [x.is_complex() for x in self._outputs.tensors(result)]
         for at, leaf in self._outputs.constants.items():
@@ -114,6 +124,7 @@ class ExportedModule:
             for values in [{name: [*ends.values()] for name, ends in profile["values"].items()}]
         ]
         self.options: Options = {**options, "dims": {}, "shapes": {}, "profiles": each}
+        self.options["state"] = self._state
 
     @staticmethod
     def _split(inputs: Any) -> tuple[tuple[Any, ...], Report]:
@@ -195,15 +206,15 @@ class ExportedModule:
         outputs = [n if n[:1].isalpha() else f"output_{n}".rstrip("_") for n in self._outputs.names]
         outputs = [f"output_{name}" if name in self._inputs.names else name for name in outputs]
         try:
-            with _evaluating(self._module), preserved(self._module), warnings.catch_warnings():
+            with evaluating(self._module), preserved(self._module), warnings.catch_warnings():
                 # Two inputs may well share a dimension.
                 warnings.filterwarnings("ignore", "# The axis name")
                 program = torch.onnx.export(
-                    _Flat(self._module, self._call).eval(),
-                    (traced,),
-                    input_names=self._inputs.names,
-                    output_names=outputs,
-                    dynamic_shapes=(dynamic,) if any(dynamic) else None,
+                    self._flat,
+                    ([*traced, *self._first_state],),
+                    input_names=[*self._inputs.names, *self._state.values()],
+                    output_names=[*outputs, *self._state],
+                    dynamic_shapes=(dynamic + [{}] * len(self._state),) if any(dynamic) else None,
                     dynamo=True,
                     verbose=False,
                 )
@@ -214,6 +225,11 @@ class ExportedModule:
         except torch.onnx.OnnxExporterError as error:
             raise ConversionError(f"PyTorch cannot export the module: {error}") from error
         self._check(Trace(program.exported_program, self._inputs.names, axes), ranges)
+        for value in program.model.graph.inputs[len(traced) :]:
+            # An input's default is the state's first value.
+            first = self._first_state[[*self._state.values()].index(value.name)]
+            value.const_value = importlib.import_module("onnx_ir").tensor(first.cpu(), name=value.name)
+            program.model.graph.register_initializer(value)
         program.save(self.path, external_data=True)
 
     def _check(self, trace: Trace, ranges: list[Ranges]) -> None:
@@ -223,12 +239,12 @@ class ExportedModule:
             inputs = [*map(_resized, self.examples, shapes)]
             try:
                 with same_noise():
-                    expected = self.reference(inputs)
+                    expected = self._run(inputs, self._first_state)
             except (RuntimeError, ValueError, IndexError, AssertionError):
                 # The module has no result for these shapes either.
                 continue
             with same_noise():
-                if not trace.gives(inputs, expected):
+                if not trace.gives([*inputs, *self._first_state], expected):
                     given = zip(self._inputs.names, shapes, strict=True)
                     raise ConversionError(
                         "the module branches on a size, and its export is wrong for "
@@ -250,22 +266,32 @@ class ExportedModule:
     def result(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> Any:
         """What the module would return, on the device of its inputs."""
         gpus = [gpu for gpu in map(gpu_of, inputs) if gpu is not None]
-        tensors = (_tensor(x).to(f"cuda:{gpus[0]}" if gpus else "cpu") for x in outputs)
+        tensors = (to_torch(x).to(f"cuda:{gpus[0]}" if gpus else "cpu") for x in outputs)
         pairs = zip(tensors, self._is_complex, strict=True)
         return self._outputs.fill(
             [torch.view_as_complex(x) if is_pair else x for x, is_pair in pairs]
         )
 
-    def reference(self, tensors: Sequence[Any]) -> list[Any]:
-        """The module's own outputs."""
+    def _run(self, tensors: Sequence[Any], state: Sequence[Any]) -> list[Any]:
+        """The module's own outputs, and then its next state."""
         like = zip(tensors, self.examples, strict=True)
-        moved = [_tensor(x).to(example, copy=True) for x, example in like]
+        moved = [to_torch(x).to(example, copy=True) for x, example in like]
         # TF32 is cuDNN's default, and would make the reference the less exact side.
         exact = torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
-        with _evaluating(self._module), exact, preserved(self._module) as state, state:
-            outputs = self._outputs.tensors(self._call(self._module, moved))
+        with evaluating(self._module), exact, preserved(self._module) as kept, kept:
             # An output may be a view of what is restored.
-            return [_as_real(x).clone() for x in outputs]
+            return [x.clone() for x in self._flat([*moved, *state])]
+
+    def reference(self, tensors: Sequence[Any]) -> list[Any]:
+        """The module's own outputs in its first call."""
+        return self._run(tensors, self._first_state)[: len(self._is_complex)]
+
+    def with_state(self, tensors: Sequence[Any]) -> list[Any]:
+        """A sample's inputs, and then the state that the samples before it have led to."""
+        state = self._sampled_state
+        if state:
+            self._sampled_state = self._run(tensors, state)[len(self._is_complex) :]
+        return [*tensors, *state]
 
     def trials(self, inputs: list[Report]) -> list[list[Any]]:
         """The examples, cut or repeated to the OPT, the least and the greatest shapes."""
@@ -273,7 +299,7 @@ class ExportedModule:
         return [[*map(_resized, self.examples, shapes)] for shapes in ends]
 
 
-def _tensor(value: Any) -> Any:
+def to_torch(value: Any) -> Any:
     if isinstance(value, np.ndarray) and value.dtype == ml_dtypes.bfloat16:
         return torch.from_numpy(value.astype(np.float32)).bfloat16()
     return torch.as_tensor(value)

@@ -33,7 +33,7 @@ class Trace:
             name: [
                 sympy.sympify(size if isinstance(size, int) else size.node.expr) for size in shape
             ]
-            for name, shape in zip(names, shapes, strict=True)
+            for name, shape in zip(names, shapes[: len(names)], strict=True)
         }
         bounds = program.range_constraints
         self._conditions = [size >= bounds[size].lower for size in self._traced if size in bounds]

@@ -88,7 +88,7 @@ pub fn run(words: Vec<OsString>) -> u8 {
 }
 
 /// Gives a folder with the ONNX export of a checkpoint that has this name or folder, or `None` if it is none.
-pub type ExportCheckpoint<'e> = &'e dyn Fn(&Path) -> Result<Option<PathBuf>>;
+pub type ExportCheckpoint<'e> = &'e dyn Fn(&Path) -> crate::Result<Option<PathBuf>>;
 
 /// [`run`] for a host that can export checkpoints, which `generate` and `build` then take.
 pub fn run_with_checkpoints(words: Vec<OsString>, export: ExportCheckpoint) -> u8 {
