@@ -1,5 +1,6 @@
-//! Keeps engines, their builds' logs and calibrations. An entry is followed by a hash of its key and contents.
+//! Keeps engines, their builds' logs, calibrations and exports. An entry is followed by a hash of its key and contents.
 
+use std::ffi::{OsStr, OsString};
 use std::fs::{self, DirBuilder, File};
 use std::io;
 use std::os::unix::fs::DirBuilderExt;
@@ -33,6 +34,10 @@ impl CacheKey {
             network.weights().for_each(|tensor| hash_weight(&mut hasher, tensor));
         }
         Self(hasher.finalize())
+    }
+
+    fn of_file(self, name: &OsStr) -> Self {
+        Self(blake3::keyed_hash(self.0.as_bytes(), name.as_encoded_bytes()))
     }
 
     fn checksum(self, contents: &[u8]) -> blake3::Hash {
@@ -107,6 +112,29 @@ impl<'f> Cache<'f> {
     pub fn put_value(&self, key: CacheKey, value: &impl Serialize) -> io::Result<()> {
         self.create_folder()?;
         self.put(key, &postcard::to_stdvec(value).map_err(io::Error::other)?)
+    }
+
+    /// Keeps each file of a folder as an entry, and then the list of them.
+    pub fn put_files(&self, key: CacheKey, folder: &Path) -> io::Result<()> {
+        let files = folder.read_dir()?.map(|file| file.and_then(|file| Ok((file.file_name(), file.metadata()?.len()))));
+        let (names, sizes): (Vec<_>, Vec<_>) = files.collect::<io::Result<_>>()?;
+        if sizes.iter().sum::<u64>() >= self.largest_bytes {
+            return Ok(());
+        }
+        self.create_folder()?;
+        for name in &names {
+            let contents = trtforge_formats::map_file(&folder.join(name)).map_err(io::Error::other)?;
+            self.put(key.of_file(name), &contents)?;
+        }
+        self.put_value(key, &names)
+    }
+
+    /// Writes what [`Cache::put_files`] kept into a folder, or nothing if a file is missing.
+    pub fn get_files(&self, key: CacheKey, folder: &Path) -> io::Result<bool> {
+        let entry = |name: OsString| Some((self.get(key.of_file(&name))?, name));
+        let files = self.get_value::<Vec<_>>(key).and_then(|names| names.into_iter().map(entry).collect::<Option<Vec<_>>>());
+        files.iter().flatten().try_for_each(|(contents, name)| fs::write(folder.join(name), contents))?;
+        Ok(files.is_some())
     }
 
     /// Removes the entries that were used longest ago, until the rest fit.

@@ -2,6 +2,7 @@
 //!
 //! `trtforge/_native.pyi` lists what it has.
 
+mod checkpoints;
 mod converters;
 mod dlpack;
 mod errors;
@@ -32,16 +33,10 @@ fn from_json<T: serde::de::DeserializeOwned>(text: &str) -> PyResult<T> {
     serde_json::from_value(value).map_err(errors::bad_option)
 }
 
-/// Takes the place of `trtforge::cli::main`. `export` gives the folder of a checkpoint's export, or `None`.
+/// Takes the place of `trtforge::cli::main`.
 #[pyfunction]
-fn main(py: Python, words: Vec<OsString>, export: Py<PyAny>) -> u8 {
-    let export = |place: &std::path::Path| {
-        Python::attach(|py| {
-            let folder = export.call1(py, (place,)).and_then(|folder| folder.extract(py));
-            folder.map_err(|error| trtforge::Error::Text(error.value(py).to_string()))
-        })
-    };
-    py.detach(|| trtforge::cli::run_with_checkpoints(words, &export))
+fn main(py: Python, words: Vec<OsString>) -> u8 {
+    py.detach(|| trtforge::cli::run_with_checkpoints(words, Some(&checkpoints::ThroughPyTorch)))
 }
 
 #[pyfunction]
@@ -134,7 +129,7 @@ mod _native {
     #[pymodule_export]
     use super::sessions::Session;
     #[pymodule_export]
-    use super::tensors::Held;
+    use super::tensors::ResidentTensor;
     #[pymodule_export]
     use super::{ScratchFolder, Trace, doctor, has_gpu, main, ops, set_host_packages};
 

@@ -10,16 +10,16 @@ use crate::errors::bad_input;
 
 #[derive(FromPyObject)]
 pub enum Packed {
-    Held(Py<Held>),
+    ResidentTensor(Py<ResidentTensor>),
     Bytes(String, Vec<usize>, PyBackedBytes),
 }
 
 /// A tensor that has crossed already. A session with state uploads it only once.
 #[pyclass(frozen)]
-pub struct Held(Tensor);
+pub struct ResidentTensor(Tensor);
 
 #[pymethods]
-impl Held {
+impl ResidentTensor {
     #[new]
     fn new(packed: Packed) -> PyResult<Self> {
         packed.into_tensor().map(Self)
@@ -31,7 +31,7 @@ pub type Unpacked<'py> = (String, Vec<usize>, Bound<'py, PyByteArray>);
 impl Packed {
     pub fn into_tensor(self) -> PyResult<Tensor> {
         let (name, shape, bytes) = match self {
-            Self::Held(held) => return Ok(held.get().0.clone()),
+            Self::ResidentTensor(held) => return Ok(held.get().0.clone()),
             Self::Bytes(name, shape, bytes) => (name, shape, bytes),
         };
         let dtype = name.parse().ok().filter(|dtype: &DType| *dtype != DType::String);

@@ -1,59 +1,71 @@
-"""Hugging Face checkpoints for the command line, which takes their exports as a decoder's folder."""
+"""Hugging Face checkpoints for the command line, which takes an export as a decoder's folder."""
 
-import importlib.util
+import importlib.metadata
 import re
 import sys
-import tempfile
 import warnings
 from pathlib import Path
 
-from trtforge import _native
 from trtforge.errors import ConversionError, FileError, UnavailableError
 
 _NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE_ENDS = (".onnx", ".pb", ".engine", ".plan", ".trt")
+_WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
+_OTHER_FILES = ("*config.json", "*.index.json", "tokenizer.*", "*.jinja", "vocab.*", "merges.txt")
 # Longer contexts need no other export.
 _CHECKED_CONTEXT = 32
 
 
 def _is_checkpoint(place: Path) -> bool:
     if place.exists():
-        weights = [*place.glob("*.safetensors"), *place.glob("pytorch_model*.bin")]
-        return bool(weights) and (place / "config.json").is_file() and not [*place.glob("*.onnx")]
+        has_weights = any(any(place.glob(pattern)) for pattern in _WEIGHTS)
+        is_exported = any(place.glob("*model*.onnx"))
+        return has_weights and (place / "config.json").is_file() and not is_exported
     # A path that is only mistyped is not sent to the hub.
     is_name = _NAME.fullmatch(str(place)) and place.suffix not in _FILE_ENDS
     return bool(is_name) and not place.parent.exists()
 
 
-class Exporter:
-    """Owns the folder of the export, which goes when this does."""
+def find(place: Path) -> tuple[list[Path], str] | None:
+    """The files and the packages that decide the export, if this is a checkpoint."""
+    if not _is_checkpoint(place):
+        return None
+    try:
+        versions = " ".join(map(importlib.metadata.version, ("torch", "transformers", "onnxscript")))
+    except importlib.metadata.PackageNotFoundError:
+        kind = "is a checkpoint, so" if place.exists() else "is no file. As a checkpoint's name,"
+        raise UnavailableError(f"{place} {kind} it needs `pip install trtforge[torch]`") from None
+    if place.exists():
+        return sorted({x for name in _WEIGHTS + _OTHER_FILES for x in place.glob(name)}), versions
+    import huggingface_hub
 
-    def __call__(self, place: Path) -> Path | None:
-        if not _is_checkpoint(place):
-            return None
-        if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
-            raise UnavailableError(f"{place} is a checkpoint, which needs `pip install trtforge[torch]`")
-        print(f"Exporting {place} through PyTorch.", file=sys.stderr)
-        import torch
-        import transformers
+    try:
+        # The file's folder is named after the checkpoint's revision.
+        config = Path(huggingface_hub.hf_hub_download(str(place), "config.json"))
+    except (OSError, ValueError) as error:
+        raise FileError(f"{place} is no file, and no checkpoint on the hub: {error}") from None
+    return [config], f"{versions} {config.parent.name}"
 
-        from trtforge._decoders import Decoder
 
-        transformers.logging.disable_progress_bar()
-        try:
-            options = {"trust_remote_code": False}
-            model = transformers.AutoModelForCausalLM.from_pretrained(place, dtype=torch.float32, **options)
-            tokenizer = transformers.AutoTokenizer.from_pretrained(place, **options)
-        except (OSError, ValueError) as error:
-            raise FileError(f"transformers cannot load {place} as a language model: {error}") from None
-        if model.config.is_encoder_decoder or model.main_input_name != "input_ids":
+def export(place: Path, folder: Path) -> None:
+    print(f"Exporting {place} through PyTorch, which takes a minute or more.", file=sys.stderr)
+    import torch
+    import transformers
+
+    from trtforge._decoders import Decoder
+
+    options = {"trust_remote_code": False}
+    try:
+        if transformers.AutoConfig.from_pretrained(place, **options).is_encoder_decoder:
             raise ConversionError(f"{place} has an encoder, so it generates only from Python")
-        self._scratch = _native.ScratchFolder(tempfile.gettempdir())
-        folder = self._scratch.path()
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            Decoder(model).export({}, {"batch": 1}, _CHECKED_CONTEXT, folder)
-        for part in (tokenizer, model.config):
-            part.save_pretrained(folder)
-        model.generation_config.to_json_file(folder / "generation_config.json")
-        return folder
+        load = transformers.AutoModelForCausalLM.from_pretrained
+        model = load(place, dtype=torch.float32, **options)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(place, **options)
+    except (OSError, ValueError) as error:
+        raise FileError(f"transformers cannot load {place} as a language model: {error}") from None
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        Decoder(model).export({}, {"batch": 1}, _CHECKED_CONTEXT, folder)
+    for part in (tokenizer, model.config):
+        part.save_pretrained(folder)
+    model.generation_config.to_json_file(folder / "generation_config.json")

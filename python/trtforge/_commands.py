@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol, overload
 
 from trtforge import _native, _options
-from trtforge._checkpoints import Exporter
 from trtforge._generative import GenerativeModel
 from trtforge._models import CompiledModel, Engine, log_precision, logger
 from trtforge._options import FilePath, Options, Report, device_setting, to_json
@@ -179,4 +178,4 @@ def main() -> NoReturn:
     """Runs the command line, with the converters that Python has registered, and exits."""
     # The command handles Ctrl-C itself.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    sys.exit(_native.main(["trtforge", *sys.argv[1:]], Exporter()))
+    sys.exit(_native.main(["trtforge", *sys.argv[1:]]))

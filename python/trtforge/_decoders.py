@@ -1,10 +1,12 @@
 """A model of transformers as modules that take and give plain tensors, so that they export."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import onnx_ir
 import torch
 from transformers import DynamicCache, EncoderDecoderCache
 
@@ -48,6 +50,20 @@ def cache_argument(module: Any) -> str:
 def takes_positions(module: Any) -> bool:
     prefix = "decoder_" if module.config.is_encoder_decoder else ""
     return f"{prefix}position_ids" in _parameters(module)
+
+
+@contextmanager
+def _gathering_experts(model: Any) -> Iterator[None]:
+    """Of transformers' ways to run a mixture of experts, only this one has no shapes from data."""
+    configs = {id(x.config): x.config for x in model.modules() if hasattr(x, "config")}.values()
+    own = [(config, getattr(config, "_experts_implementation", None)) for config in configs]
+    try:
+        for config in configs:
+            config._experts_implementation = "batched_mm"
+        yield
+    finally:
+        for config, implementation in own:
+            config._experts_implementation = implementation
 
 
 class Encoder(torch.nn.Module):  # type: ignore[misc]
@@ -98,6 +114,7 @@ class Decoder(torch.nn.Module):  # type: ignore[misc]
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
+        self._unread: set[str | None] = set()
 
     def forward(
         self,
@@ -129,12 +146,14 @@ class Decoder(torch.nn.Module):  # type: ignore[misc]
 
     def sample(self, given: Report, tokens: int) -> Report:
         """The inputs of a first step, for the arguments of `generate` for one sequence."""
-        if not self.model.config.is_encoder_decoder:
-            return self.step_inputs(given["input_ids"])
-        encoder = Encoder(self.model)
-        with evaluating(encoder):
-            ids = self.model.generate(**given, max_new_tokens=tokens)
-            return flatten(self.step_inputs(ids) | encoder.for_decoder(encoder.arguments(given)))
+        if self.model.config.is_encoder_decoder:
+            encoder = Encoder(self.model)
+            with evaluating(encoder):
+                inputs = self.step_inputs(self.model.generate(**given, max_new_tokens=tokens))
+                inputs |= flatten(encoder.for_decoder(encoder.arguments(given)))
+        else:
+            inputs = self.step_inputs(given["input_ids"])
+        return {name: tensor for name, tensor in inputs.items() if name not in self._unread}
 
     def export(self, encoded: Report, dims: Report, context: int, folder: Path) -> Path:
         """`encoded` has the arguments that come from an encoder, for one sequence."""
@@ -159,7 +178,14 @@ class Decoder(torch.nn.Module):  # type: ignore[misc]
         lengths = {"tokens": (1, 1, most // 2), "past": (0, 1, most - most // 2)}
         ranges = {**dims, **lengths, "total": (1, 2, most)}
         options: Options = {"dims": ranges, "dynamic_axes": axes}
-        return ExportedModule(self, examples, options, folder).path
+        with _gathering_experts(self.model):
+            path = ExportedModule(self, examples, options, folder, {"total": ("past", "tokens")}).path
+        # With their keys and values at hand, most decoders never read the encoder's states.
+        model = onnx_ir.load(path)
+        self._unread = {value.name for value in model.graph.inputs if not value.uses()}
+        model.graph.inputs[:] = [value for value in model.graph.inputs if value.uses()]
+        onnx_ir.save(model, path)
+        return path
 
 
 def flatten(arguments: Report) -> Report:

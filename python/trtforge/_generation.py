@@ -43,7 +43,7 @@ class Steps:
         self._layers = getattr(model.config, "decoder_layers", self._layers)
         self._rows: list[int] = []
         self._length = 0
-        self._held: tuple[Any, Report] = None, {}
+        self._resident: tuple[Any, Report] = None, {}
         self.model = copy.copy(model)
         """The same model, which calls this."""
         vars(self.model)["forward"] = functools.wraps(model.forward)(lambda *a, **k: self(*a, **k))
@@ -53,7 +53,7 @@ class Steps:
             vars(self.model)["get_encoder"] = lambda *_, **__: stand_in
 
     def reset(self) -> None:
-        self._rows, self._length, self._held = [], 0, (None, {})
+        self._rows, self._length, self._resident = [], 0, (None, {})
         self._decoder.reset()
 
     def _encode(self, arguments: Report) -> Any:
@@ -76,14 +76,14 @@ class Steps:
         encoded = arguments.get("encoder_outputs") or self._encode(arguments)
         if "cross_0_0" not in encoded:
             raise OptionError("encoder_outputs must come from this compiled model's own encoder")
-        if self._held[0] is not encoded["cross_0_0"]:
+        if self._resident[0] is not encoded["cross_0_0"]:
             tensors = {**encoded, "encoder_states": encoded["last_hidden_state"]}
             hold = (name for name in self._decoder.input_names if name in tensors)
-            self._held = encoded["cross_0_0"], {name: _held(tensors[name]) for name in hold}
+            self._resident = encoded["cross_0_0"], {name: _resident(tensors[name]) for name in hold}
         mask = arguments.get("attention_mask")
         if mask is None:
             mask = torch.ones(encoded["last_hidden_state"].shape[:2], dtype=torch.int64)
-        return {**self._held[1], "encoder_attention_mask": mask.cpu()}
+        return {**self._resident[1], "encoder_attention_mask": mask.cpu()}
 
     def _resume(self, notes: Any) -> bool:
         """Gives the session's caches the order of these notes. False if it holds other tokens."""
@@ -140,8 +140,8 @@ class Steps:
         return result(logits=logits, **{field: cache})
 
 
-def _held(tensor: Any) -> Any:
-    return tensor if tensor.is_cuda else _native.Held(_tensors.pack(tensor))
+def _resident(tensor: Any) -> Any:
+    return tensor if tensor.is_cuda else _native.ResidentTensor(_tensors.pack(tensor))
 
 
 def _notes_in(cache: Any, batch: int) -> Any:

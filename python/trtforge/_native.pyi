@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any, TypeAlias, final
 
 _Path: TypeAlias = str | PathLike[str]
-_Packed: TypeAlias = tuple[str, Sequence[int], bytes] | Held
+_Packed: TypeAlias = tuple[str, Sequence[int], bytes] | ResidentTensor
 _Unpacked: TypeAlias = tuple[str, list[int], bytearray]
 
 __all__ = [
@@ -12,7 +12,7 @@ __all__ = [
     "Artifact",
     "Compiled",
     "DeviceTensor",
-    "Held",
+    "ResidentTensor",
     "Model",
     "Scope",
     "ScratchFolder",
@@ -30,7 +30,7 @@ __all__ = [
 
 VERSION: str
 
-def main(words: list[str], export: Callable[[Path], Path | None]) -> int: ...
+def main(words: list[str]) -> int: ...
 def set_host_packages(folders: list[_Path]) -> None: ...
 def doctor() -> list[str]: ...
 def has_gpu() -> bool: ...
@@ -56,8 +56,8 @@ class ScratchFolder:
     def path(self) -> Path: ...
 
 @final
-class Held:
-    def __new__(cls, packed: _Packed) -> Held: ...
+class ResidentTensor:
+    def __new__(cls, packed: _Packed) -> ResidentTensor: ...
 
 @final
 class Model:

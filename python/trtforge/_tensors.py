@@ -8,10 +8,10 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from trtforge._native import Held
+from trtforge._native import ResidentTensor
 from trtforge.errors import InputError
 
-Packed: TypeAlias = tuple[str, Sequence[int], bytes] | Held
+Packed: TypeAlias = tuple[str, Sequence[int], bytes] | ResidentTensor
 Tensors: TypeAlias = Any
 """A mapping by name, a tuple or a list in the model's order, or just one tensor."""
 
@@ -74,7 +74,7 @@ def to_numpy(tensor: Any) -> NDArray[Any]:
 
 
 def pack(tensor: Any) -> Packed:
-    if isinstance(tensor, Held):
+    if isinstance(tensor, ResidentTensor):
         return tensor
     array = to_numpy(tensor)
     if not array.dtype.isnative:

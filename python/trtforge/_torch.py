@@ -17,7 +17,7 @@ from torch.utils import _pytree as pytree
 from trtforge._options import Options, Profile, Report, profiles
 from trtforge._state import first_call, holding, preserved, same_noise, values_of
 from trtforge._tensors import gpu_of
-from trtforge._traces import Axes, Ranges, Trace
+from trtforge._traces import Axes, Ranges, Sums, Trace
 from trtforge.errors import ConversionError, InputError, OptionError, UnavailableError
 
 
@@ -91,7 +91,7 @@ class _Layout:
 class ExportedModule:
     """Exports a module, and translates between its arguments and the ONNX model's tensors."""
 
-    def __init__(self, module: Any, example_inputs: Any, options: Options, folder: Path) -> None:
+    def __init__(self, module: Any, example_inputs: Any, options: Options, folder: Path, sums: Sums | None = None) -> None:
         if example_inputs is None:
             raise OptionError("a PyTorch module needs example_inputs: a tuple of its arguments")
         self._module, self._signature = module, inspect.signature(module.forward)
@@ -117,7 +117,7 @@ class ExportedModule:
         axes = self._axis_names(options)
         ranges = [self._ranges(profile, axes) for profile in profiles(options)]
         self.path = folder / "model.onnx"
-        self._export(ranges, axes)
+        self._export(ranges, axes, sums or {})
         each = [
             Profile(shapes={name: [*ends.values()] for name, ends in shapes.items()}, values=values)
             for shapes, profile in zip(ranges, profiles(options), strict=True)
@@ -186,7 +186,7 @@ class ExportedModule:
         examples = zip(self._inputs.names, self.examples, strict=True)
         return {name: profile["shapes"].get(name) or ends(name, x.shape) for name, x in examples}
 
-    def _export(self, ranges: list[Ranges], axes: Axes) -> None:
+    def _export(self, ranges: list[Ranges], axes: Axes, sums: Sums) -> None:
         traced, dynamic = [], []
         for name, example in zip(self._inputs.names, self.examples, strict=True):
             shapes = [shape for profile in ranges for shape in profile[name].values()]
@@ -216,6 +216,8 @@ class ExportedModule:
                     output_names=[*outputs, *self._state],
                     dynamic_shapes=(dynamic + [{}] * len(self._state),) if any(dynamic) else None,
                     dynamo=True,
+                    # Its optimizer takes minutes for a deep model, and the passes do the same.
+                    optimize=False,
                     verbose=False,
                 )
         except ImportError as error:
@@ -224,7 +226,7 @@ class ExportedModule:
             ) from error
         except torch.onnx.OnnxExporterError as error:
             raise ConversionError(f"PyTorch cannot export the module: {error}") from error
-        self._check(Trace(program.exported_program, self._inputs.names, axes), ranges)
+        self._check(Trace(program.exported_program, self._inputs.names, axes, sums), ranges)
         for value in program.model.graph.inputs[len(traced) :]:
             # An input's default is the state's first value.
             first = self._first_state[[*self._state.values()].index(value.name)]

@@ -12,6 +12,8 @@ Ranges = dict[str, dict[str, list[int]]]
 """By the name of an input, its `min`, `opt` and `max` shapes."""
 Axes = dict[str, dict[int, str]]
 """By the name of an input and an axis, the name of that dimension."""
+Sums = dict[str, tuple[str, ...]]
+"""By the name of a dimension, those whose sum it is."""
 Shapes = tuple[tuple[int, ...], ...]
 
 # Enough for a condition on a remainder to go both ways.
@@ -21,7 +23,7 @@ _SIZES_FROM_THE_LEAST = 64
 class Trace:
     """An exported program, which holds one side of each Python branch on a size."""
 
-    def __init__(self, program: Any, names: Sequence[str], axes: Axes) -> None:
+    def __init__(self, program: Any, names: Sequence[str], axes: Axes, sums: Sums) -> None:
         self._program = program
         values = {
             node.name: node.meta["val"] for node in program.graph.find_nodes(op="placeholder")
@@ -51,6 +53,8 @@ class Trace:
             for axis, dim in dims.items()
             if (size := self._shapes[name][axis]).is_symbol
         }
+        totals = {first[dim]: sum(map(first.__getitem__, parts)) for dim, parts in sums.items()}
+        self._ties = {size: totals.get(same, same) for size, same in self._ties.items()}
 
     def check_bounds(self, ranges: list[Ranges]) -> None:
         for name, shape in self._shapes.items():
@@ -77,7 +81,7 @@ class Trace:
                 continue
             tried = (each for profile in ranges for each in self._sizes_to_try(condition, profile))
             if sizes := next((each for each in tried if not _holds(condition, each)), None):
-                sizes |= {size: sizes[same] for size, same in self._ties.items()}
+                sizes |= {size: same.xreplace(sizes) for size, same in self._ties.items()}
                 shapes = self._shapes.values()
                 found[(*(tuple(int(size.xreplace(sizes)) for size in x) for x in shapes),)] = None
         return [*found]

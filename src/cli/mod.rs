@@ -1,5 +1,6 @@
 //! The `trtforge` command line.
 
+mod checkpoints;
 mod commands;
 mod console;
 mod environment;
@@ -11,13 +12,13 @@ mod print;
 mod terminal;
 
 use std::ffi::OsString;
-use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::Error;
+pub use checkpoints::{Checkpoint, Checkpoints};
 use commands::{bench, build, check, doctor, exec, export, generate, inspect, ops, run, triton, verify};
 use environment::Environment;
 use hints::Dialect;
@@ -84,14 +85,11 @@ pub fn main() -> ExitCode {
 /// [`main`] for a host such as Python. The first word is the program's name. Returns the exit status.
 /// It takes over Ctrl-C, and ends the process itself after `--help` or a wrong option.
 pub fn run(words: Vec<OsString>) -> u8 {
-    run_with_checkpoints(words, &|_| Ok(None))
+    run_with_checkpoints(words, None)
 }
 
-/// Gives a folder with the ONNX export of a checkpoint that has this name or folder, or `None` if it is none.
-pub type ExportCheckpoint<'e> = &'e dyn Fn(&Path) -> crate::Result<Option<PathBuf>>;
-
-/// [`run`] for a host that can export checkpoints, which `generate` and `build` then take.
-pub fn run_with_checkpoints(words: Vec<OsString>, export: ExportCheckpoint) -> u8 {
+/// [`run`] for a host that can export checkpoints.
+pub fn run_with_checkpoints(words: Vec<OsString>, host: Option<&dyn Checkpoints>) -> u8 {
     // Each output tries again, and reports a failure.
     _ = crate::files::occupy_standard_descriptors();
     let Some(words) = exec::screen(words, &Cli::command()) else {
@@ -100,7 +98,7 @@ pub fn run_with_checkpoints(words: Vec<OsString>, export: ExportCheckpoint) -> u
     let cli = Cli::parse_from(words);
     let dialect =
         if matches!(cli.command, Command::Exec(_)) { Dialect::Trtexec } else { Dialect::Trtforge };
-    dispatch(cli, export).unwrap_or_else(|error| report(&error, dialect)) as u8
+    dispatch(cli, host).unwrap_or_else(|error| report(&error, dialect)) as u8
 }
 
 /// Prints an error, with the options that answer it.
@@ -124,10 +122,19 @@ fn completions(shell: clap_complete::Shell) -> Result<Status> {
     terminal::say_lines(String::from_utf8(script)?).map(|()| Status::Done)
 }
 
-fn dispatch(mut cli: Cli, export: ExportCheckpoint) -> Result<Status> {
-    if let Command::Build(build::Args { model, .. }) | Command::Generate(generate::Args { model, .. }) = &mut cli.command {
-        model.path = export(&model.path)?.unwrap_or(model.path.clone());
-    }
+fn dispatch(mut cli: Cli, host: Option<&dyn Checkpoints>) -> Result<Status> {
+    // This comes first, since Python does not see the Ctrl-C that the environment takes.
+    let exported = match (&mut cli.command, host) {
+        (
+            Command::Bench(bench::Args { model, .. })
+            | Command::Build(build::Args { model, .. })
+            | Command::Generate(generate::Args { model, .. })
+            | Command::Inspect(inspect::Args { model, .. })
+            | Command::Verify(verify::Args { model, .. }),
+            Some(host),
+        ) => checkpoints::export(model, host)?,
+        _ => None,
+    };
     match &cli.command {
         Command::Bench(_) if cli.options.costs.is_empty() => {
             cli.options.costs = vec!["cpu".into(), "wall".into()]
@@ -138,6 +145,7 @@ fn dispatch(mut cli: Cli, export: ExportCheckpoint) -> Result<Status> {
         _ => {}
     }
     let environment = Environment::start(cli.options)?;
+    environment.will_read(exported.iter().flat_map(|exported| &exported.checkpoint.files))?;
     if matches!(cli.command, Command::Ops(_) | Command::Doctor | Command::Completions { .. }) {
         environment.check_trace()?;
     }

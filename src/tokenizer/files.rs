@@ -34,7 +34,7 @@ pub(crate) fn read_text(path: &Path) -> Result<String> {
 
 /// The ONNX file of a decoder's folder. Any other path stays as it is.
 pub(crate) fn model_file(path: &Path) -> Result<PathBuf> {
-    if ![GENAI, CONFIG, TOKENIZER].iter().any(|name| path.join(name).is_file()) {
+    if !path.is_dir() || path.join("saved_model.pb").exists() {
         return Ok(path.to_owned());
     }
     let named = TextFiles::read(path, &[GENAI])?.json(GENAI)["model"]["decoder"]["filename"].take();

@@ -128,9 +128,8 @@ fn before_transpose(b: &Builder, transposed: &Value) -> Result<Value> {
         && let Some((Shuffle { first: None, second: Some(order), .. }, keys)) = shuffle(&merged)
         && order == [0, 2, 1]
         && merged.shape()[1..].iter().eq([&width, &tokens])
-        && keys.shape() == [batch, heads, tokens, width]
     {
-        return Ok(keys);
+        return b.reshape(&keys, &[batch, heads, tokens, width]);
     }
     b.transpose(transposed, &[0, 1, 3, 2])
 }

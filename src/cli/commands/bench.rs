@@ -19,7 +19,7 @@ use crate::{
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    model: ModelArgs,
+    pub model: ModelArgs,
     /// Write the results, with versions and hardware, as JSON
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,

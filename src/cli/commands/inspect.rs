@@ -14,7 +14,7 @@ use crate::{Opened, OutputFile};
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    model: ModelArgs,
+    pub model: ModelArgs,
     /// Print the result as JSON
     #[arg(long)]
     json: bool,

@@ -14,7 +14,7 @@ use crate::{OutputFile, TestData, VerifySettings};
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    model: ModelArgs,
+    pub model: ModelArgs,
     /// Where the converted model runs
     #[arg(long, value_enum, default_value = "cpu")]
     device: DeviceArg,

@@ -13,6 +13,8 @@ use crate::{Compiler, Dimension, Input, Named, Profile, Profiles, Range, Result,
 
 /// A longer prompt is read in several runs. Its activations grow with this times the context.
 const CHUNK: usize = 256;
+/// Chunks are shorter where a tensor would have more elements, as the weights of each token's experts do.
+const LARGEST_ACTIVATION: f64 = (1 << 28) as f64;
 /// ONNX Runtime GenAI leaves the width of a head to its configuration.
 const HEAD_WIDTH: &str = "kv_cache_dim";
 /// TensorRT-RTX stores float weights once for each profile. Up to this size, a faster step is worth that.
@@ -98,13 +100,26 @@ pub(super) fn token_range(profile: &Profile) -> Option<Range<usize>> {
     Some(dims.find(|dim| dim.name.as_deref() == Some(TOKENS))?.range)
 }
 
+fn symbol_range(model: &Profile, tokens: Range<usize>, symbol: &Symbol) -> Option<Range<usize>> {
+    let (mut dims, name) = (model.inputs.iter().flat_map(|input| &input.dims), symbol.name()?);
+    let dim = dims.find(|dim| dim.name.as_deref() == Some(name))?;
+    Some(if name == TOKENS { tokens } else { dim.range })
+}
+
+/// The most elements of a tensor that grows with the new tokens, in a run that takes so many.
+fn largest_activation(step: &Network, model: &Profile, tokens: usize) -> f64 {
+    let elements = |shape: &[Dim], tokens| -> f64 {
+        let size = |symbol: &Symbol| symbol_range(model, Range::exactly(tokens), symbol).map_or(1, |range| range.max as i64);
+        shape.iter().map(|dim| dim.evaluate(&size) as f64).product()
+    };
+    let shapes = step.layers.iter().flat_map(|layer| &layer.outputs).map(|&id| &step[id].shape);
+    let growth = |shape: &Vec<Dim>| elements(shape, tokens) - elements(shape, 1);
+    shapes.map(growth).fold(0.0, f64::max)
+}
+
 /// The ranges of a step's inputs, when it takes so many tokens. `model` has those of the model's.
 fn step_profile(step: &Network, model: &Profile, tokens: Range<usize>) -> Profile {
-    let range_of = |symbol: &Symbol| {
-        let mut dims = model.inputs.iter().flat_map(|input| &input.dims);
-        let dim = dims.find(|dim| dim.name.as_deref() == symbol.name()).expect("all have names");
-        if symbol.name() == Some(TOKENS) { tokens } else { dim.range }
-    };
+    let range_of = |symbol: &Symbol| symbol_range(model, tokens, symbol).expect("all have names");
     let dimension = |dim: &Dim| Dimension {
         range: Range::<usize>::ENDS.map(|end| dim.evaluate(&|symbol| end(&range_of(symbol)) as i64) as usize),
         name: dim.as_symbol().and_then(Symbol::name).map(String::from),
@@ -123,7 +138,10 @@ fn step_profile(step: &Network, model: &Profile, tokens: Range<usize>) -> Profil
 
 /// One profile for single tokens, which TensorRT specializes, and one for a prompt's chunks.
 pub(super) fn step_profiles(step: &Network, model: &Profile) -> Result<Profiles> {
-    let tokens = token_range(model).expect("a decoder has them");
+    let mut tokens = token_range(model).expect("a decoder has them");
+    while tokens.max >= 4 * tokens.opt && largest_activation(step, model, tokens.max) > LARGEST_ACTIVATION {
+        tokens.max /= 2;
+    }
     let floats = step.weights().filter(|tensor| tensor.dtype().bits() > 8);
     let float_bytes: usize = floats.map(|tensor| tensor.size()).sum();
     let ranges = match tokens {
