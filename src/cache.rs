@@ -116,14 +116,17 @@ impl<'f> Cache<'f> {
 
     /// Keeps each file of a folder as an entry, and then the list of them.
     pub fn put_files(&self, key: CacheKey, folder: &Path) -> io::Result<()> {
-        let files = folder.read_dir()?.map(|file| file.and_then(|file| Ok((file.file_name(), file.metadata()?.len()))));
+        let files = folder
+            .read_dir()?
+            .map(|file| file.and_then(|file| Ok((file.file_name(), file.metadata()?.len()))));
         let (names, sizes): (Vec<_>, Vec<_>) = files.collect::<io::Result<_>>()?;
         if sizes.iter().sum::<u64>() >= self.largest_bytes {
             return Ok(());
         }
         self.create_folder()?;
         for name in &names {
-            let contents = trtforge_formats::map_file(&folder.join(name)).map_err(io::Error::other)?;
+            let contents =
+                trtforge_formats::map_file(&folder.join(name)).map_err(io::Error::other)?;
             self.put(key.of_file(name), &contents)?;
         }
         self.put_value(key, &names)
@@ -132,8 +135,13 @@ impl<'f> Cache<'f> {
     /// Writes what [`Cache::put_files`] kept into a folder, or nothing if a file is missing.
     pub fn get_files(&self, key: CacheKey, folder: &Path) -> io::Result<bool> {
         let entry = |name: OsString| Some((self.get(key.of_file(&name))?, name));
-        let files = self.get_value::<Vec<_>>(key).and_then(|names| names.into_iter().map(entry).collect::<Option<Vec<_>>>());
-        files.iter().flatten().try_for_each(|(contents, name)| fs::write(folder.join(name), contents))?;
+        let files = self
+            .get_value::<Vec<_>>(key)
+            .and_then(|names| names.into_iter().map(entry).collect::<Option<Vec<_>>>());
+        files
+            .iter()
+            .flatten()
+            .try_for_each(|(contents, name)| fs::write(folder.join(name), contents))?;
         Ok(files.is_some())
     }
 

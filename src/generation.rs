@@ -29,7 +29,14 @@ pub struct GenerationSettings {
 
 impl Default for GenerationSettings {
     fn default() -> Self {
-        Self { max_new_tokens: None, temperature: 0.0, top_k: 0, top_p: 1.0, seed: 0, stop_tokens: Vec::new() }
+        Self {
+            max_new_tokens: None,
+            temperature: 0.0,
+            top_k: 0,
+            top_p: 1.0,
+            seed: 0,
+            stop_tokens: Vec::new(),
+        }
     }
 }
 
@@ -41,7 +48,9 @@ impl GenerationSettings {
         let samples = files.setting("do_sample") == true;
         Self {
             temperature: if samples { number("temperature").unwrap_or(1.0) as f32 } else { 0.0 },
-            top_k: number("top_k").map_or(if samples { 50 } else { 0 }, |count| (count as usize).min(MOST_CANDIDATES)),
+            top_k: number("top_k").map_or(if samples { 50 } else { 0 }, |count| {
+                (count as usize).min(MOST_CANDIDATES)
+            }),
             top_p: number("top_p").unwrap_or(1.0) as f32,
             stop_tokens: ends.iter().filter_map(|id| id.as_u64()?.try_into().ok()).collect(),
             ..Self::default()
@@ -56,7 +65,10 @@ impl GenerationSettings {
                 bad_setting!(Generation, "the temperature must be 0 or more, and is {temperature}")
             }
             _ if top_k > MOST_CANDIDATES => {
-                bad_setting!(Generation, "top-k must be at most {MOST_CANDIDATES}, or 0 for all tokens, and is {top_k}")
+                bad_setting!(
+                    Generation,
+                    "top-k must be at most {MOST_CANDIDATES}, or 0 for all tokens, and is {top_k}"
+                )
             }
             _ if !(top_p > 0.0 && top_p <= 1.0) => {
                 bad_setting!(Generation, "top-p must be above 0 and at most 1, and is {top_p}")
@@ -108,10 +120,22 @@ impl Session {
         let mut unread = Some(prompt.to_vec());
         let next = move |_| {
             let (tokens, (start, _)) = (unread.take()?, self.context()?);
-            let sampling = sampling(settings.temperature, settings.top_k, settings.top_p, rng.f32());
-            let inputs = self.profiles().span.inputs.iter().map(|input| text_input(input, None, start, &tokens));
-            let token = inputs.collect::<Result<Vec<_>>>().and_then(|inputs| self.next_token(&inputs, &sampling));
-            unread = token.as_ref().ok().filter(|token| !settings.stop_tokens.contains(token)).map(|&token| vec![token]);
+            let sampling =
+                sampling(settings.temperature, settings.top_k, settings.top_p, rng.f32());
+            let inputs = self
+                .profiles()
+                .span
+                .inputs
+                .iter()
+                .map(|input| text_input(input, None, start, &tokens));
+            let token = inputs
+                .collect::<Result<Vec<_>>>()
+                .and_then(|inputs| self.next_token(&inputs, &sampling));
+            unread = token
+                .as_ref()
+                .ok()
+                .filter(|token| !settings.stop_tokens.contains(token))
+                .map(|&token| vec![token]);
             Some(token)
         };
         Ok((0..count).map_while(next))

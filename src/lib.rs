@@ -48,10 +48,10 @@ mod doctor;
 mod error;
 mod export;
 mod files;
-#[doc(hidden)]
-mod made_up;
 mod generation;
 mod inspect;
+#[doc(hidden)]
+mod made_up;
 mod observer;
 #[doc(hidden)]
 pub mod onnx_runtime;

@@ -114,7 +114,9 @@ pub enum Notice {
     #[error("the engine computes {} in float arithmetic, so it is no faster than a float model; TensorRT accelerates pairs of QuantizeLinear and DequantizeLinear in int8 or float8, with one constant scale and a zero point of 0", some_of(.0))]
     QuantizedInFloats(Vec<String>),
     /// A decoder's float weights are too large to store once for each optimization profile.
-    #[error("a profile for single tokens would store the float weights twice, so the engine has none, and each step copies the caches; quantized weights allow it")]
+    #[error(
+        "a profile for single tokens would store the float weights twice, so the engine has none, and each step copies the caches; quantized weights allow it"
+    )]
     OneProfile,
     /// A calibration starts, with this many samples to fit and to set aside.
     #[error("calibrating on {0} samples, with {1} more set aside to measure the error")]

@@ -11,7 +11,9 @@ use trtforge_passes::quantization::{Format, Scheme};
 use trtforge_tensor::DType;
 
 use crate::error::bad_setting;
-use crate::{Error, Setting, Model, Named, Precision, Profile, Range, Release, Result, ShapeOptions};
+use crate::{
+    Error, Model, Named, Precision, Profile, Range, Release, Result, Setting, ShapeOptions,
+};
 
 /// Everything that decides what a model becomes. The defaults give one float32 engine.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

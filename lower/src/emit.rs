@@ -432,7 +432,8 @@ impl Emitter {
     }
 
     fn symbol(&mut self, symbol: &Symbol) -> Result<TensorId> {
-        let held = || self.holder(&symbol.clone().into()).map(|(id, axis)| Origin::Length(id, axis));
+        let held =
+            || self.holder(&symbol.clone().into()).map(|(id, axis)| Origin::Length(id, axis));
         let (vector, index) = match self.origins.get(symbol).copied().or_else(held) {
             Some(Origin::Length(id, axis)) => (self.emit(LayerKind::Shape, &[id])?, axis),
             Some(Origin::Element(id, index)) => {

@@ -142,7 +142,9 @@ impl Session {
         let settings = crate::from_json(settings)?;
         self.in_turn(py, |session| {
             let tokens = session.generate(&prompt, &settings)?;
-            tokens.map(|token| if is_interrupted() { Err(Error::Cancelled) } else { token }).collect()
+            tokens
+                .map(|token| if is_interrupted() { Err(Error::Cancelled) } else { token })
+                .collect()
         })
     }
 

@@ -21,6 +21,7 @@ Pairs = list[tuple[Any, Any]]
 _TRACED_TOKENS, _TRACED_PAST, _TRACED_SOURCE = 3, 4, 5
 # The export is compared with the module at sizes up to this.
 _LONGEST_CHECKED = 256
+_OTHER_CACHE = "the model does not run on a cache of keys and values alone; has it recurrent layers?"
 
 
 def cache_of(pairs: Sequence[tuple[Any, Any]]) -> Any:
@@ -162,9 +163,9 @@ class Decoder(torch.nn.Module):  # type: ignore[misc]
             with evaluating(self):
                 past = self(**self.step_inputs(ids), **encoded)["present"]
         except (AttributeError, IndexError, TypeError, ValueError) as error:
-            raise ConversionError(f"its cache is not one of keys and values: {error}") from error
+            raise ConversionError(_OTHER_CACHE) from error
         if not past or any(not torch.is_tensor(x) or x.dim() != 4 for pair in past for x in pair):
-            raise ConversionError("its cache does not have keys and values for each layer")
+            raise ConversionError(_OTHER_CACHE)
         examples = {**self.step_inputs(ids[:, :_TRACED_TOKENS], _TRACED_PAST), **encoded}
         examples["past"] = past
 

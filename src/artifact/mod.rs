@@ -72,7 +72,16 @@ impl Artifact {
         let report = BuildReport { engine_bytes, ..BuildReport::default() };
         let (is_mapped, samples) = (true, Vec::new());
         let text = Arc::new(model.as_deref().map(stored::text_files).unwrap_or_default());
-        Ok(Opened::Artifact(Self { model, plans, report, text, sources, is_mapped, samples, observer }))
+        Ok(Opened::Artifact(Self {
+            model,
+            plans,
+            report,
+            text,
+            sources,
+            is_mapped,
+            samples,
+            observer,
+        }))
     }
 
     /// Tells this observer of the work of its sessions.

@@ -75,12 +75,16 @@ pub fn with_engines(
 /// Keeps a decoder's tokenizer with the model that holds its engine.
 pub(crate) fn with_text(mut model: Model, files: &TextFiles) -> Model {
     let entries = files.0.iter().map(|(name, text)| (format!("{TEXT_KEY}{name}"), text.clone()));
-    model.header.metadata.extend(entries.chain([(FORMAT_KEY.into(), FORMAT_WITH_TEXT.to_string())]));
+    model
+        .header
+        .metadata
+        .extend(entries.chain([(FORMAT_KEY.into(), FORMAT_WITH_TEXT.to_string())]));
     model
 }
 
 pub(super) fn text_files(model: &Model) -> TextFiles {
-    let file = |(key, text): (&String, &String)| Some((key.strip_prefix(TEXT_KEY)?.into(), text.clone()));
+    let file =
+        |(key, text): (&String, &String)| Some((key.strip_prefix(TEXT_KEY)?.into(), text.clone()));
     TextFiles(model.header.metadata.iter().filter_map(file).collect())
 }
 
@@ -185,9 +189,9 @@ pub fn encode(
 /// The plan of each `EPContext` node of the model at `path`, in order. Their files join the model's.
 pub fn read_engines(model: &mut Model, path: &Path) -> Result<Vec<Bytes>> {
     let unusable = |problem: String| Error::Read(ReadError { path: path.to_owned(), problem });
-    if let Some(format) =
-        model.header.metadata.get(FORMAT_KEY).filter(|format| ![FORMAT, FORMAT_WITH_TEXT].map(|known| known.to_string()).contains(format))
-    {
+    if let Some(format) = model.header.metadata.get(FORMAT_KEY).filter(|format| {
+        ![FORMAT, FORMAT_WITH_TEXT].map(|known| known.to_string()).contains(format)
+    }) {
         return Err(unusable(format!("it has format {format}, which needs a newer trtforge")));
     }
     let mut files = Vec::new();

@@ -131,7 +131,9 @@ impl Compiler {
                 .iter()
                 .map(|input| format!("{}={}", input.name, input.range()));
             results.setup.insert("shapes".into(), inputs.collect::<Vec<_>>().join(" "));
-            results.setup.extend(self.settings.context.map(|context| ("context".into(), context.to_string())));
+            results.setup.extend(
+                self.settings.context.map(|context| ("context".into(), context.to_string())),
+            );
             results.precision = compiled.precision().clone();
             let compiled = gpu.map_or_else(|| compiled.clone(), |number| compiled.for_gpu(number));
             let report = &last.insert((compiled.build()?, compiled)).0.report;
@@ -201,9 +203,7 @@ fn record_gpu(benchmark: &Benchmark, results: &mut BenchResults) -> Result<()> {
     #[cfg(gpu)]
     if let Device::Gpu(number) = benchmark.session.device {
         let driver = trtforge_cuda::Driver::load()?;
-        results
-            .setup
-            .extend(driver.gpus()?.get(number).map(|gpu| ("gpu".into(), gpu.to_string())));
+        results.setup.extend(driver.gpus()?.get(number).map(|gpu| ("gpu".into(), gpu.to_string())));
         results.setup.insert("cuda".into(), driver.cuda_version());
     }
     Ok(())

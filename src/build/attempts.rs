@@ -90,7 +90,8 @@ impl Compiled {
         }
         let plans: Vec<_> = engines.into_iter().map(|engine| engine.plan).collect();
         let model = is_in_onnx.then(|| {
-            let model = stored::with_engines(&attempt.partition, &plans, provider, &report.tensorrt);
+            let model =
+                stored::with_engines(&attempt.partition, &plans, provider, &report.tensorrt);
             if has_fallback { model } else { stored::with_text(model, &self.text) }
         });
         // The weights that stay on ONNX Runtime were copied just now.

@@ -19,7 +19,9 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::Error;
 pub use checkpoints::{Checkpoint, Checkpoints};
-use commands::{bench, build, check, doctor, exec, export, generate, inspect, ops, run, triton, verify};
+use commands::{
+    bench, build, check, doctor, exec, export, generate, inspect, ops, run, triton, verify,
+};
 use environment::Environment;
 use hints::Dialect;
 

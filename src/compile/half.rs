@@ -13,10 +13,12 @@ impl Conversion<'_> {
     /// `None` unless the precision has 16 bits. Nothing has been measured for it.
     pub fn policy(&self, profiles: &Profiles) -> Option<Policy> {
         let settings = &self.compiler.settings;
-        let (mut inputs, state) = (profiles.span.names(), super::state::carried::inputs(self.model));
+        let (mut inputs, state) =
+            (profiles.span.names(), super::state::carried::inputs(self.model));
         inputs.retain(|name| !state.contains(name));
         let mut input_ranges = settings.half.input_ranges.clone();
-        input_ranges.extend(settings.context.map(|most| (State::LENGTH.into(), [0.0, most as f64])));
+        input_ranges
+            .extend(settings.context.map(|most| (State::LENGTH.into(), [0.0, most as f64])));
         Some(Policy {
             pinned: pinned_nodes(&settings.half.float32, self.model),
             narrows_ports: settings.half.inputs_and_outputs,

@@ -8,7 +8,9 @@ use trtforge_tensorrt::{BuildLog, ListedStep};
 use super::kernels;
 use super::steps::decoder_steps;
 use crate::compile::quantize::report::quantized_layers;
-use crate::reports::{DeclinedRewrite, EngineReport, EngineTotals, InputRange, PortReport, StepReport};
+use crate::reports::{
+    DeclinedRewrite, EngineReport, EngineTotals, InputRange, PortReport, StepReport,
+};
 use crate::{Input, Profile, Profiles, Segment};
 
 impl EngineReport {
@@ -45,7 +47,12 @@ impl EngineReport {
         .with_steps((&segment.profiles, &network.state), log.steps(), &quantized)
     }
 
-    fn with_steps(self, (profiles, state): (&Profiles, &State), steps: Option<Vec<ListedStep>>, quantized: &[&str]) -> Self {
+    fn with_steps(
+        self,
+        (profiles, state): (&Profiles, &State),
+        steps: Option<Vec<ListedStep>>,
+        quantized: &[&str],
+    ) -> Self {
         let range = |input: &Input| InputRange {
             name: input.name.clone(),
             shape: input.range(),
@@ -124,7 +131,11 @@ impl crate::Artifact {
                 activation_bytes: memory.activation_bytes,
                 ..EngineReport::default()
             }
-            .with_steps((&crate::session::profiles_of(engine)?, engine.state()), steps, &[]))
+            .with_steps(
+                (&crate::session::profiles_of(engine)?, engine.state()),
+                steps,
+                &[],
+            ))
         };
         let engines = loaded.iter().map(report).collect::<crate::Result<Vec<_>>>()?;
         Ok(InspectReport::new(Library::load()?.version.to_string(), engines, None))

@@ -20,13 +20,16 @@ fn first_of_second_profile(steps: &[ListedStep]) -> Option<usize> {
     graphs.dedup();
     let second = graphs.get(graphs.len() / 2).filter(|_| graphs.len() > 1);
     steps.iter().position(|step| {
-        step.name.ends_with("[profile 1]") || second.is_some_and(|&number| graph_number(step) == Some(number))
+        step.name.ends_with("[profile 1]")
+            || second.is_some_and(|&number| graph_number(step) == Some(number))
     })
 }
 
 /// An update lists a whole cache among its inputs and its outputs, and writes only so many rows.
 fn count_rows_written(step: &mut ListedStep, caches: &[[i64; 2]], rows: i64) {
-    let is_cache = |tensor: &ListedTensor| caches.iter().any(|cache| tensor.shape.len() == 4 && tensor.shape.ends_with(cache));
+    let is_cache = |tensor: &ListedTensor| {
+        caches.iter().any(|cache| tensor.shape.len() == 4 && tensor.shape.ends_with(cache))
+    };
     let operations = operations(&step.name);
     if operations.contains(&"Scat") || operations.len() >= MOST_NAMED {
         for written in step.outputs.iter_mut().filter(|tensor| is_cache(tensor)) {
@@ -39,10 +42,16 @@ fn count_rows_written(step: &mut ListedStep, caches: &[[i64; 2]], rows: i64) {
 }
 
 /// The kernels for one token, and those for a chunk of a prompt. With one profile, they are the same.
-pub(super) fn decoder_steps(mut steps: Vec<ListedStep>, profiles: &Profiles, state: &State) -> [Vec<ListedStep>; 2] {
-    let is_cache = |name: &str| state.carried.iter().any(|pair| pair.is_cache && pair.input == name);
+pub(super) fn decoder_steps(
+    mut steps: Vec<ListedStep>,
+    profiles: &Profiles,
+    state: &State,
+) -> [Vec<ListedStep>; 2] {
+    let is_cache =
+        |name: &str| state.carried.iter().any(|pair| pair.is_cache && pair.input == name);
     let caches = profiles.span.inputs.iter().filter(|input| is_cache(&input.name));
-    let caches: Vec<_> = caches.map(|cache| [2, 3].map(|axis| cache.dims[axis].range.max as i64)).collect();
+    let caches: Vec<_> =
+        caches.map(|cache| [2, 3].map(|axis| cache.dims[axis].range.max as i64)).collect();
     let second = first_of_second_profile(&steps).filter(|_| profiles.each().len() > 1);
     let prefill = second.map_or(steps.clone(), |at| steps.split_off(at));
     [(steps, 1), (prefill, -1)].map(|(mut steps, rows)| {

@@ -41,7 +41,11 @@ pub struct StepReport {
 }
 
 impl InspectReport {
-    pub(crate) fn new(tensorrt: String, engines: Vec<EngineReport>, partition: Option<PartitionReport>) -> Self {
+    pub(crate) fn new(
+        tensorrt: String,
+        engines: Vec<EngineReport>,
+        partition: Option<PartitionReport>,
+    ) -> Self {
         let [decode, prefill] = [0, 1].map(|at| engines.first()?.steps.get(at).cloned());
         Self { tensorrt, totals: EngineTotals::of(&engines), engines, partition, decode, prefill }
     }

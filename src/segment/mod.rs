@@ -146,7 +146,8 @@ impl Segment {
         let _span = tracing::debug_span!("evaluate").entered();
         let Network { assumptions, state, inputs: ports, .. } = &self.network;
         let (names, inputs) = (ports.iter().map(|port| &*port.name), self.profiles.fit(inputs)?);
-        let are_finite = assumptions.check_inputs(names.zip(&inputs).filter(|(name, _)| !state.hides(name)))?;
+        let are_finite =
+            assumptions.check_inputs(names.zip(&inputs).filter(|(name, _)| !state.hides(name)))?;
         let outputs = self.evaluate(evaluator, &inputs, &mut |_, _| {}, (observer, &|| false))?;
         let names = self.outputs.iter().map(|output| &*output.name);
         assumptions.check_outputs(names.zip(&outputs).filter(|_| are_finite))?;

@@ -167,7 +167,9 @@ impl Engines {
         let (times, outputs) = self.with_runner(number, |runner| {
             runner.load(&inputs)?;
             let count = runner.context().engine().outputs().len();
-            (0..count).filter(|&at| only.is_some_and(|only| only != at)).for_each(|at| runner.skip_download(at));
+            (0..count)
+                .filter(|&at| only.is_some_and(|only| only != at))
+                .for_each(|at| runner.skip_download(at));
             let times = match sleeps {
                 Some(sleeps) => Some(runner.time_steps(true, sleeps)?),
                 None => measured_run(runner, true, observer).map(|()| None)?,
@@ -219,7 +221,11 @@ impl Engines {
                 let shape = context.shape(engine.inputs().len() + at).unwrap_or_default();
                 Tensor::deferred_zeros(engine.outputs()[at].dtype, shape)
             };
-            Ok(output_order.iter().filter(|_| !engine.state().carried.is_empty()).map(shape).collect())
+            Ok(output_order
+                .iter()
+                .filter(|_| !engine.state().carried.is_empty())
+                .map(shape)
+                .collect())
         })
     }
 

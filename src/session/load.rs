@@ -50,17 +50,21 @@ impl Artifact {
         settings: SessionSettings,
     ) -> Result<Session> {
         let (engines, observer) = (self.load_engines(number)?, &*self.observer);
-        let (model, profiles, sources) = match self.model.as_ref().filter(|_| !self.text.has_tokenizer()) {
-            Some(model) => {
-                (model.clone(), profile_around(model, &engines)?, self.mapped_files().into())
-            }
-            None => {
-                let model =
-                    one_segment_model(&names(engines[0].inputs()), &names(engines[0].outputs()));
-                (Arc::new(model), profiles_of(&engines[0])?, Vec::new())
-            }
-        };
-        let memory = Memory::new(engines[0].state(), &profiles).filter(|_| model.graph.nodes.len() == 1);
+        let (model, profiles, sources) =
+            match self.model.as_ref().filter(|_| !self.text.has_tokenizer()) {
+                Some(model) => {
+                    (model.clone(), profile_around(model, &engines)?, self.mapped_files().into())
+                }
+                None => {
+                    let model = one_segment_model(
+                        &names(engines[0].inputs()),
+                        &names(engines[0].outputs()),
+                    );
+                    (Arc::new(model), profiles_of(&engines[0])?, Vec::new())
+                }
+            };
+        let memory =
+            Memory::new(engines[0].state(), &profiles).filter(|_| model.graph.nodes.len() == 1);
         let engines = Engines::new(engines, &model, settings, observer)
             .map_err(|error| with_cause(error, number))?;
         let outputs = model.names(&model.graph.outputs).into_iter().map(|name| (name.into(), None));

@@ -259,10 +259,13 @@ impl Session {
     pub fn run(&mut self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         let inputs = self.profiles().fit(inputs)?;
         let outputs = match self.memory {
-            Some(_) => self.step(&inputs, &greedy(), &mut |session, inputs| session.run_engines(inputs, None))?,
+            Some(_) => self.step(&inputs, &greedy(), &mut |session, inputs| {
+                session.run_engines(inputs, None)
+            })?,
             None => self.run_engines(&inputs, None)?,
         };
-        let shown = outputs.into_iter().zip(&self.outputs).filter(|(_, (name, _))| self.shows(name));
+        let shown =
+            outputs.into_iter().zip(&self.outputs).filter(|(_, (name, _))| self.shows(name));
         Ok(shown.map(|(tensor, (_, dtype))| tensor.cast(dtype.unwrap_or(tensor.dtype()))).collect())
     }
 
@@ -312,7 +315,9 @@ impl Session {
         // SAFETY: the caller vouches for the operands.
         unsafe {
             match &mut self.segments {
-                Segments::Loaded(engines) if self.memory.is_none() => engines.run_into(inputs, stream, allocate).map(drop),
+                Segments::Loaded(engines) if self.memory.is_none() => {
+                    engines.run_into(inputs, stream, allocate).map(drop)
+                }
                 _ => self.step_into(inputs, stream, allocate),
             }
         }

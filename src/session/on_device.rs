@@ -28,7 +28,9 @@ impl Session {
             });
             inputs.push(match &operand {
                 Operand::Host(tensor) => tensor.clone(),
-                _ if is_counted => bad_inputs!("input `{name}` is cut and padded to the context, so it must be on the host"),
+                _ if is_counted => bad_inputs!(
+                    "input `{name}` is cut and padded to the context, so it must be on the host"
+                ),
                 Operand::Device { dtype, shape, .. } => {
                     on_device.push((name.to_owned(), operand.clone()));
                     Tensor::deferred_zeros(*dtype, shape)
@@ -47,8 +49,11 @@ impl Session {
                 let given = on_device.iter().find(|(other, _)| other == name);
                 given.map_or_else(|| Operand::Host(tensor.clone()), |(_, operand)| operand.clone())
             };
-            let operands = session.profiles.span.names().into_iter().zip(inputs).map(operand).collect();
-            let Segments::Loaded(engines) = &mut session.segments else { unreachable!("it is an engine") };
+            let operands =
+                session.profiles.span.names().into_iter().zip(inputs).map(operand).collect();
+            let Segments::Loaded(engines) = &mut session.segments else {
+                unreachable!("it is an engine")
+            };
             // SAFETY: the caller vouches for the operands.
             unsafe { engines.run_into(operands, stream, allocate) }
         };

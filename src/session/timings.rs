@@ -98,7 +98,8 @@ impl Session {
                 let (with_transfers, latency) = runs?.into_iter().unzip();
                 return Ok(Timings { with_transfers, latency });
             }
-            let with_transfers = settings.schedule.repeat(|| timed(|| session.run_afresh(inputs)))?;
+            let with_transfers =
+                settings.schedule.repeat(|| timed(|| session.run_afresh(inputs)))?;
             Ok(Timings { with_transfers, latency: Vec::new() })
         })?;
         self.measure_costs(inputs, timings.with_transfers.len()).map(|()| timings)

@@ -16,7 +16,8 @@ pub(super) const SPECIAL_TOKENS: &str = "special_tokens_map.json";
 const GENERATION: &str = "generation_config.json";
 const GENAI: &str = "genai_config.json";
 const CONFIG: &str = "config.json";
-const NAMES: [&str; 7] = [TOKENIZER, TEMPLATE, TOKENIZER_CONFIG, SPECIAL_TOKENS, GENERATION, GENAI, CONFIG];
+const NAMES: [&str; 7] =
+    [TOKENIZER, TEMPLATE, TOKENIZER_CONFIG, SPECIAL_TOKENS, GENERATION, GENAI, CONFIG];
 
 /// By name, the text of each that is there.
 #[derive(Clone, Debug, Default)]
@@ -70,7 +71,9 @@ impl TextFiles {
     }
 
     pub fn paths_beside(model: &Model) -> Vec<PathBuf> {
-        let paths = Self::folder_of(model).into_iter().flat_map(|folder| NAMES.map(|name| folder.join(name)));
+        let paths = Self::folder_of(model)
+            .into_iter()
+            .flat_map(|folder| NAMES.map(|name| folder.join(name)));
         paths.filter(|path| path.is_file()).collect()
     }
 
@@ -86,8 +89,17 @@ impl TextFiles {
     /// A setting for generation, from the first file that has it.
     pub fn setting(&self, name: &str) -> Value {
         let mut genai = self.json(GENAI);
-        let places = [self.json(GENERATION), genai["search"].take(), genai["model"].take(), self.json(CONFIG)];
-        places.iter().map(|place| place[name].clone()).find(|value| !value.is_null()).unwrap_or_default()
+        let places = [
+            self.json(GENERATION),
+            genai["search"].take(),
+            genai["model"].take(),
+            self.json(CONFIG),
+        ];
+        places
+            .iter()
+            .map(|place| place[name].clone())
+            .find(|value| !value.is_null())
+            .unwrap_or_default()
     }
 
     pub fn head_width(&self) -> Option<usize> {

@@ -26,7 +26,10 @@ fn failed(error: tokenizers::Error) -> Error {
 impl Tokenizer {
     pub(crate) fn new(files: &TextFiles) -> Result<Self> {
         let json = files.0.get(files::TOKENIZER).ok_or_else(|| {
-            Error::Text(format!("text needs a tokenizer, and no {} came with the model", files::TOKENIZER))
+            Error::Text(format!(
+                "text needs a tokenizer, and no {} came with the model",
+                files::TOKENIZER
+            ))
         })?;
         let mut tokenizer = tokenizers::Tokenizer::from_bytes(json).map_err(failed)?;
         tokenizer.with_padding(None).with_truncation(None).map_err(failed)?;
@@ -45,20 +48,31 @@ impl Tokenizer {
 
     /// A conversation to answer, as roles and texts. A text that spells a special token stays text.
     pub fn encode_chat(&self, messages: &[(&str, &str)]) -> Result<Vec<u32>> {
-        let template = self.template.as_ref().ok_or_else(|| Error::Text("the model has no chat template".into()))?;
+        let template = self
+            .template
+            .as_ref()
+            .ok_or_else(|| Error::Text("the model has no chat template".into()))?;
         let added = self.tokenizer.get_added_tokens_decoder().into_values();
-        let mut specials: Vec<_> = added.filter(|token| token.special).map(|token| token.content).collect();
+        let mut specials: Vec<_> =
+            added.filter(|token| token.special).map(|token| token.content).collect();
         specials.sort_by_key(|special| std::cmp::Reverse(special.len()));
         // A special token's first character is taken out, and its number says which.
         let hide = |text: &str| {
             let hidden = |text: String, special: &String| {
                 let mut rest = special.chars();
                 let first = rest.next().map_or(0, u32::from);
-                text.replace(special, &format!("{PLACEHOLDER}{first}{PLACEHOLDER}{}", rest.as_str()))
+                text.replace(
+                    special,
+                    &format!("{PLACEHOLDER}{first}{PLACEHOLDER}{}", rest.as_str()),
+                )
             };
-            specials.iter().filter(|special| !special.is_empty()).fold(text.replace(PLACEHOLDER, ""), hidden)
+            specials
+                .iter()
+                .filter(|special| !special.is_empty())
+                .fold(text.replace(PLACEHOLDER, ""), hidden)
         };
-        let rendered = template.render(&Vec::from_iter(messages.iter().map(|(role, text)| (*role, hide(text)))))?;
+        let rendered = template
+            .render(&Vec::from_iter(messages.iter().map(|(role, text)| (*role, hide(text)))))?;
         let mut tokens = Vec::new();
         for (index, piece) in rendered.split(PLACEHOLDER).enumerate() {
             let first = piece.parse().ok().and_then(char::from_u32).filter(|_| index % 2 == 1);

@@ -265,8 +265,15 @@ impl Comparer<'_, '_> {
         outputs: Vec<(String, Difference)>,
         skipped: Option<String>,
     ) {
-        let inputs =
-            self.compiled.profiles().span.names().into_iter().map(String::from).zip(shapes).collect();
+        let inputs = self
+            .compiled
+            .profiles()
+            .span
+            .names()
+            .into_iter()
+            .map(String::from)
+            .zip(shapes)
+            .collect();
         self.compiled.compiler.observer.compared(self.comparisons.push_mut(Comparison {
             inputs,
             outputs,

@@ -47,7 +47,8 @@ struct StateTable {
 
 impl StateTable {
     fn new(State { carried, context }: &State, inputs: &[&Port], outputs: &[&Port]) -> Self {
-        let index = |ports: &[&Port], name: &String| ports.partition_point(|port| port.name < *name);
+        let index =
+            |ports: &[&Port], name: &String| ports.partition_point(|port| port.name < *name);
         let pairs = |is_cache: bool| {
             let of_kind = carried.iter().filter(|pair| pair.is_cache == is_cache);
             of_kind.map(|pair| [index(inputs, &pair.input), index(outputs, &pair.output)]).collect()
@@ -77,7 +78,9 @@ impl StateTable {
             })
         });
         let axes = |axes: &[[usize; 2]]| {
-            let axis = |&[at, axis]: &[usize; 2]| input(&at).filter(|_| axis < inputs[at].shape.len()).zip(Some(axis));
+            let axis = |&[at, axis]: &[usize; 2]| {
+                input(&at).filter(|_| axis < inputs[at].shape.len()).zip(Some(axis))
+            };
             axes.iter().map(axis).collect::<Option<_>>()
         };
         let context = trtforge_layers::Context {
@@ -86,7 +89,10 @@ impl StateTable {
             padded_axes: axes(&self.padded_axes)?,
             starts: self.starts.iter().map(input).collect::<Option<_>>()?,
         };
-        Some(State { carried: carried.collect::<Option<_>>()?, context: self.capacity.map(|_| context) })
+        Some(State {
+            carried: carried.collect::<Option<_>>()?,
+            context: self.capacity.map(|_| context),
+        })
     }
 }
 
@@ -118,9 +124,12 @@ pub(crate) fn encode(network: &Network) -> Option<CString> {
         }
     }
     let outputs = sorted(&network.outputs);
-    let state = (!network.state.carried.is_empty()).then(|| StateTable::new(&network.state, &inputs, &outputs));
-    let finite =
-        outputs.iter().enumerate().filter(|(_, port)| network.assumptions.finite_outputs.contains(&port.name));
+    let state = (!network.state.carried.is_empty())
+        .then(|| StateTable::new(&network.state, &inputs, &outputs));
+    let finite = outputs
+        .iter()
+        .enumerate()
+        .filter(|(_, port)| network.assumptions.finite_outputs.contains(&port.name));
     let mut table = Table(names, axes, ranges, finite.map(|(at, _)| at).collect(), state);
     let text = |table: &Table| {
         let text = PREFIXES[1].to_owned() + &serde_json::to_string(table).ok()?;
@@ -180,7 +189,14 @@ mod tests {
     fn a_name_of_format_1_still_gives_the_dimensions() {
         let table = table_of(r#"trtforge 1 [["batch"],[[0,null]]]"#);
         assert!(
-            table == Table(vec!["batch".into()], vec![vec![Some(0), None]], Vec::new(), Vec::new(), None)
+            table
+                == Table(
+                    vec!["batch".into()],
+                    vec![vec![Some(0), None]],
+                    Vec::new(),
+                    Vec::new(),
+                    None
+                )
         );
     }
 }

@@ -1,6 +1,7 @@
 //! Converts, builds and evaluates the cases that `tests/generate` writes.
 
 mod case;
+mod decoders;
 mod export;
 #[cfg(feature = "tensorrt")]
 mod features;
@@ -69,6 +70,7 @@ fn all_trials(root: &Path) -> Vec<Trial> {
         for_each_case(root, "questions", "", builds_in_both_precisions),
         for_each_case(root, "half", "", needs_care_in_float16),
         for_each_case(root, "tensorflow", "", tensorflow::test),
+        decoders::trials(root, "", decoders::on_the_evaluator),
         export::trials(root),
         mutations::trials(root),
         #[cfg(feature = "tensorrt")]

@@ -136,6 +136,8 @@ impl Sampler {
             LayerKind::RotaryEmbedding { interleaved: false, width: 0 },
             &[&query, &table, &table, &positions],
         );
+        let (cache, starts) = (self.float(&[2, 4, 6, 8]), self.input(DType::Int32, &[2]));
+        self.layer(LayerKind::KvCacheUpdate, &[&cache, &query, &starts]);
     }
 
     fn movement(&self) {

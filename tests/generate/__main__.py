@@ -5,6 +5,7 @@ import hashlib
 import shutil
 from pathlib import Path
 
+import decoders
 import graphs
 import onnx
 import onnxruntime
@@ -29,6 +30,7 @@ def main():
     sets = {
         "onnx": (Path(operator_tests.__file__).read_bytes(), operator_tests.write_all),
         "race": (sources, race_models.write_all),
+        "decoders": (seeded, decoders.write_all),
         "random": (
             seeded,
             lambda to: random_cases.write_all(to, options.seed, options.count, options.only),

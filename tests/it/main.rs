@@ -21,6 +21,7 @@ mod fallback;
 mod files;
 mod folding;
 mod fusion;
+mod generate;
 mod half_precision;
 mod imports;
 mod indices;
@@ -41,6 +42,7 @@ mod segments;
 mod stages;
 #[cfg(gpu)]
 mod stand_in;
+mod state;
 mod support;
 mod tensorflow;
 #[cfg(feature = "tensorrt")]

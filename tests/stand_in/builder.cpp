@@ -55,6 +55,13 @@ struct Builder : IBuilder, RefusingBuilder {
         std::vector<Port> ports;
         for (int index = 0; index < network.getNbInputs(); ++index) ports.push_back(describe(*network.getInput(index), true, profiles));
         for (int index = 0; index < network.getNbOutputs(); ++index) ports.push_back(describe(*network.getOutput(index), false, profiles));
+        for (int index = 0; index < network.getNbLayers(); ++index) {
+            const ILayer& layer = *network.getLayer(index);
+            if (layer.getType() != LayerType::kKVCACHE_UPDATE) continue;
+            const auto port = [&](const ITensor* of) { return std::ranges::find_if(ports, [&](const Port& port) { return !strcmp(port.name, of->getName()); }); };
+            require(layer.getInput(0)->isNetworkInput() && layer.getOutput(0)->isNetworkOutput(), "a cache is not an input and an output");
+            port(layer.getOutput(0))->aliased = port(layer.getInput(0)) - ports.begin();
+        }
         plan.port_count = ports.size();
 
         // The shim reads a network back only out of its own builder, which borrows this one.

@@ -203,12 +203,16 @@ CALL(cuMemFree, (CUdeviceptr address), release(address, current_gpu()))
 MAY_FAIL(cuMemHostAlloc, (void** address, size_t size, unsigned), current_gpu(); *address = (void*)allocate(size, PINNED))
 CALL(cuMemFreeHost, (void* address), current_gpu(); release(uintptr_t(address), PINNED))
 MAY_FAIL(cuMemcpyHtoDAsync, (CUdeviceptr to, const void* from, size_t size, CUstream stream),
+    log("uploaded " + std::to_string(size));
     queue(stream, {COPY, {(void*)to, from}, [=] { memcpy(device_bytes((void*)to, size), from, size); }}))
 MAY_FAIL(cuMemcpyDtoHAsync, (void* to, CUdeviceptr from, size_t size, CUstream stream),
+    log("downloaded " + std::to_string(size));
     queue(stream, {COPY, {to, (void*)from}, [=] { memcpy(to, device_bytes((void*)from, size), size); }}))
 MAY_FAIL(cuMemcpyDtoDAsync, (CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream),
     log("copied on the GPU");
     queue(stream, {COPY, {(void*)to, (void*)from}, [=] { memcpy(device_bytes((void*)to, size), device_bytes((void*)from, size), size); }}))
+MAY_FAIL(cuMemsetD8Async, (CUdeviceptr to, unsigned char value, size_t size, CUstream stream),
+    queue(stream, {COPY, {(void*)to}, [=] { memset(device_bytes((void*)to, size), value, size); }}))
 
 MAY_FAIL(cuStreamCreate, (CUstream* stream, unsigned), state.streams.insert(*stream = new CUstream_st))
 CALL(cuStreamSynchronize, (CUstream stream), wait(stream))

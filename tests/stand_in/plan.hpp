@@ -21,6 +21,8 @@ struct Port {
     DataType type;
     Dims shape;
     bool is_input, decides_shapes;
+    // For an output that updates a cache in place, the number of that input. Otherwise -1.
+    int aliased = -1;
     Dims shapes[MOST_PROFILES][3];
     int64_t values[MOST_PROFILES][3][MOST_VALUES];
 };

@@ -147,6 +147,8 @@ struct Context : IExecutionContext, RefusingExecutionContext, Counted, Reporter 
     ProfilingVerbosity markers = engine->plan.verbosity;
     // The profile, shapes and shape values of the last enqueue, and all those that have kernels.
     std::string last_setup, compiled;
+    // A graph is replayed only while these addresses stay too.
+    std::vector<const void*> last_uses;
 
     Context(const Engine& of, const Config& with) : engine(of), config(with) {
         mImpl = this, recorder = of.recorder;
@@ -225,7 +227,8 @@ struct Context : IExecutionContext, RefusingExecutionContext, Counted, Reporter 
         std::string& kernels = config->cache ? (*config->cache)->kernels : compiled;
         if (kernels.find(setup) == std::string::npos) {
             // The worst case of the lazy strategy: the background never finishes.
-            if (!config->is_eager && std::ranges::any_of(engine->ports, is_open, &Port::shape)) return FALLBACK_KERNEL + extra;
+            const auto varies = [&](const Port& port) { return port.decides_shapes || volume(port.shapes[profile][0]) != volume(port.shapes[profile][2]); };
+            if (!config->is_eager && std::ranges::any_of(engine->ports, varies)) return FALLBACK_KERNEL + extra;
             kernels += setup, log("compiled");
         }
         if (config->captures) log("graph");
@@ -246,6 +249,8 @@ struct Context : IExecutionContext, RefusingExecutionContext, Counted, Reporter 
             const Binding& binding = bindings[index];
             if (!binding.allocator && (!binding.address || is_open(results[index].shape))) return error("a tensor has no address, or needs an allocator");
             if (index < now->values.size()) setup += std::string((char*)binding.shape.d, 8 * binding.shape.nbDims) + now->values[index];
+            const int aliased = engine->ports[index].aliased;
+            require(aliased < 0 || (!binding.allocator && binding.address == bindings[aliased].address), "a cache's output does not have its input's address");
             if (!engine->ports[index].decides_shapes) uses.push_back(binding.address);
         }
         setup = std::to_string(std::hash<std::string>()(setup)) + "\n";
@@ -263,6 +268,7 @@ struct Context : IExecutionContext, RefusingExecutionContext, Counted, Reporter 
         }
         if (results.empty()) return false;
         const double time = kernel_time(setup);
+        if (std::exchange(last_uses, uses) != uses || is_new) log("new shapes or addresses");
         queue(stream, {time, uses, [this, call = *now, setup, is_captured = is_capturing(stream)] {
             require(!is_captured || setup == last_setup, "a graph runs after the shapes of its context have changed");
             const Results outputs = compute(stand_in_evaluate, call);

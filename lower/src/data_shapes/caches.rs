@@ -16,7 +16,13 @@ impl Builder {
 
     /// The number of tokens so far, which is at most `most` and padded to `rows`. `counts` holds it without and
     /// with the new `tokens`. From now on, no dimension is made exact to save work.
-    pub fn context_length(&self, counts: &Value, tokens: &Dim, most: usize, rows: usize) -> Result<Dim> {
+    pub fn context_length(
+        &self,
+        counts: &Value,
+        tokens: &Dim,
+        most: usize,
+        rows: usize,
+    ) -> Result<Dim> {
         let [before, after] = self.chunks(&self.cast(counts, DType::Int64)?, 0)?;
         let length = self.new_length(&after, Bounds::new(1, most as i64), rows.into())?;
         // Computing it would take a copy of `tokens` to the GPU in each step.
@@ -49,7 +55,10 @@ impl Builder {
         };
         let first = || std::iter::successors(Some(x.buffer().clone()), source).last();
         self.lengths.borrow().context.as_ref() == Some(&x.shape[axis])
-            && matches!(first().and_then(|x| self.producer(&x)), Some((LayerKind::KvCacheUpdate, _)))
+            && matches!(
+                first().and_then(|x| self.producer(&x)),
+                Some((LayerKind::KvCacheUpdate, _))
+            )
     }
 }
 
@@ -87,6 +96,9 @@ impl Buffers<'_> {
             self.zeroed(value, 2)?,
             self.masked(&mask, [3], f64::NEG_INFINITY)?,
         ];
-        b.layer(LayerKind::Attention { causal: CausalMaskKind::None, zeroes_nan }, &operands.each_ref())
+        b.layer(
+            LayerKind::Attention { causal: CausalMaskKind::None, zeroes_nan },
+            &operands.each_ref(),
+        )
     }
 }

@@ -32,10 +32,11 @@ pub(crate) fn rules(network: &Network, options: &Options) -> Vec<Rule<'static>> 
         projections::merge(has_caches),
     ];
     let for_caches = |rules: Vec<Rule<'static>>| rules.into_iter().filter(|_| has_caches);
-    let for_speed = for_caches(vec![multiply_shared_heads(), quantized_weights::untranspose_int4()])
-        .chain(for_speed)
-        .chain(for_caches(vec![rotations::join(), quantized_weights::second_row_for_int8()]))
-        .filter(|_| !options.is_plain);
+    let for_speed =
+        for_caches(vec![multiply_shared_heads(), quantized_weights::untranspose_int4()])
+            .chain(for_speed)
+            .chain(for_caches(vec![rotations::join(), quantized_weights::second_row_for_int8()]))
+            .filter(|_| !options.is_plain);
     [attention::in_pieces(network, options)].into_iter().chain(for_speed).collect()
 }
 

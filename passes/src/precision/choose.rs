@@ -286,7 +286,9 @@ impl Chooser<'_> {
         let is_int4 = is_fixed
             && match kind {
                 Dequantize { .. } => source_type == Some(DType::Int4),
-                Shuffle(trtforge_layers::Shuffle { first: None, second: None, .. }) => read.iter().any(|input| input.is_int4),
+                Shuffle(trtforge_layers::Shuffle { first: None, second: None, .. }) => {
+                    read.iter().any(|input| input.is_int4)
+                }
                 _ => false,
             };
         for &id in &layer.outputs {
@@ -330,7 +332,8 @@ impl Chooser<'_> {
                 is_constant: matches!(kind, Constant(_)) || is_int4,
                 measured: self.policy.samples.of_layer(layer).filter(|_| !is_fixed),
             };
-            self.facts[id.index()] = Facts { class, operand, is_fixed, is_data, is_dequantized, is_int4 };
+            self.facts[id.index()] =
+                Facts { class, operand, is_fixed, is_data, is_dequantized, is_int4 };
         }
         choice
     }

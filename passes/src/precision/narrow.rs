@@ -39,14 +39,29 @@ impl Narrowing<'_> {
     fn narrow_int4(&self, b: &Builder, x: &Value, exponent: i32) -> Result<Option<Value>> {
         let to = self.policy.dtype;
         match b.producer(x) {
-            Some((LayerKind::Shuffle(Shuffle { first: None, second: None, .. }), inputs)) if inputs[0].rank() == 2 => {
-                self.narrow_int4(b, &inputs[0], exponent)?.map(|matrix| b.reshape(&matrix, x.shape())).transpose()
+            Some((LayerKind::Shuffle(Shuffle { first: None, second: None, .. }), inputs))
+                if inputs[0].rank() == 2 =>
+            {
+                self.narrow_int4(b, &inputs[0], exponent)?
+                    .map(|matrix| b.reshape(&matrix, x.shape()))
+                    .transpose()
             }
-            Some((LayerKind::Dequantize { axis, .. }, inputs)) if inputs[0].dtype() == DType::Int4 => {
+            Some((LayerKind::Dequantize { axis, .. }, inputs))
+                if inputs[0].dtype() == DType::Int4 =>
+            {
                 let Some(scales) = inputs[1].constant() else { return Ok(None) };
-                let scale = |scale: &f32| (scale.abs() * 2f32.powi(exponent)).max(SMALLEST_SCALE).copysign(*scale);
-                let scales = Tensor::from_f32(to, scales.shape(), scales.to_f32().iter().map(scale).collect());
-                b.beside(x, || b.emit(LayerKind::Dequantize { axis, to }, &[&inputs[0], &scales.into()])).map(Some)
+                let scale = |scale: &f32| {
+                    (scale.abs() * 2f32.powi(exponent)).max(SMALLEST_SCALE).copysign(*scale)
+                };
+                let scales = Tensor::from_f32(
+                    to,
+                    scales.shape(),
+                    scales.to_f32().iter().map(scale).collect(),
+                );
+                b.beside(x, || {
+                    b.emit(LayerKind::Dequantize { axis, to }, &[&inputs[0], &scales.into()])
+                })
+                .map(Some)
             }
             _ => Ok(None),
         }

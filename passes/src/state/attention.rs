@@ -22,14 +22,17 @@ fn before_repetition(b: &Builder, x: &Value) -> Option<(Value, bool)> {
     };
     let ([batch, heads, rows, width], repeats) = (cache.dims().ok()?, expanded.shape().get(2)?);
     let with = |repeats: &Dim| [&batch, &heads, repeats, &rows, &width].map(Dim::clone);
-    let (mut merged, is_transposed) = ([&batch, &(&heads * repeats), &rows, &width].map(Dim::clone), second.is_some());
+    let (mut merged, is_transposed) =
+        ([&batch, &(&heads * repeats), &rows, &width].map(Dim::clone), second.is_some());
     merged[2..].rotate_left(usize::from(is_transposed));
     let repeats_heads = is_cache(b, &cache)
         && column.shape() == with(&1.into())
         && expanded.shape() == with(repeats)
         && slice.outside == SampleMode::StrictBounds
         && slice.start == Some(vec![0; 5])
-        && slice.stride.is_some_and(|stride| stride[3..] == [1, 1] && (stride[1] == 1 || heads == 1))
+        && slice
+            .stride
+            .is_some_and(|stride| stride[3..] == [1, 1] && (stride[1] == 1 || heads == 1))
         && second.is_none_or(|order| order == [0, 1, 3, 2])
         && x.shape() == merged;
     repeats_heads.then_some((cache, is_transposed))
@@ -64,10 +67,11 @@ pub(crate) fn multiply_shared_heads() -> Rule<'static> {
         };
         let ([batch, heads, tokens, depth], shared) = (m[x].dims()?, cache.shape()[1].clone());
         let rows = [batch, shared.clone(), heads.floor_div(shared) * tokens, depth];
-        let reads_transposed =
-            m.layer.kind == LayerKind::MatrixMultiply(MatrixOperation::None, MatrixOperation::Transpose);
+        let reads_transposed = m.layer.kind
+            == LayerKind::MatrixMultiply(MatrixOperation::None, MatrixOperation::Transpose);
         let rows = b.reshape(&b.mul(&m[x], m.factor(factor))?, &rows)?;
-        let product = b.matmul_transposed(&rows, false, &cache, is_transposed != reads_transposed)?;
+        let product =
+            b.matmul_transposed(&rows, false, &cache, is_transposed != reads_transposed)?;
         b.reshape(&product, m.result.shape())
     })
 }
@@ -84,7 +88,8 @@ pub(super) fn drop_guard(capacity: usize) -> Rule<'static> {
         let kind = LayerKind::Attention { causal: CausalMaskKind::None, zeroes_nan: false };
         let unguarded = b.like(&Layer { kind: kind.clone(), ..m.layer.clone() }, &[])?;
         // The mask's last layer hides the rows beyond the tokens so far.
-        if matches!(b.producer(&m[mask]), Some((LayerKind::Select, inputs)) if is_finite(b, &inputs[1])) {
+        if matches!(b.producer(&m[mask]), Some((LayerKind::Select, inputs)) if is_finite(b, &inputs[1]))
+        {
             return Ok(unguarded);
         }
         let largest = b.reduce(ReduceOperation::Max, &m[mask], &[3], true)?;

@@ -14,6 +14,7 @@ use trtforge_tensor::Dim;
 
 use crate::PassError;
 use crate::rewrite::Graph;
+use crate::rewrite::prelude::Rule;
 
 /// The lengths of a recognised decoder. Its masks have the dimension `past + tokens`.
 pub struct Lengths {
@@ -31,7 +32,10 @@ pub fn keep_caches(
 ) -> Result<Network, PassError> {
     let mut step = replay::with_buffers(network, caches, lengths).map_err(PassError::State)?;
     crate::verify(&step, "state")?;
-    let rules = [attention::read_shared_heads(), multiply_shared_heads(), attention::drop_guard(lengths.capacity)];
-    Graph::rewrite(&mut step, "state", rules)?;
+    Graph::rewrite(&mut step, "state", rules(lengths.capacity))?;
     Ok(step)
+}
+
+pub(crate) fn rules(capacity: usize) -> Vec<Rule<'static>> {
+    vec![attention::read_shared_heads(), multiply_shared_heads(), attention::drop_guard(capacity)]
 }

@@ -53,16 +53,20 @@ impl<'r> Replay<'r> {
         let b = Builder::unlimited();
         b.set_source(State::LENGTH.into());
         let counts = b.input(State::LENGTH, DType::Int32, vec![2.into()])?;
-        let is_guarded = |layer: &Layer| matches!(layer.kind, LayerKind::Attention { zeroes_nan: true, .. });
+        let is_guarded =
+            |layer: &Layer| matches!(layer.kind, LayerKind::Attention { zeroes_nan: true, .. });
         let rows = match lengths.past.fixed().is_none() && network.layers.iter().any(is_guarded) {
             true => (lengths.capacity + 1).next_multiple_of(ROW_MULTIPLE),
             false => lengths.capacity,
         };
         let total = b.context_length(&counts, &lengths.tokens, lengths.capacity, rows)?;
         let of_inputs = network.inputs.iter().flat_map(|port| &network[port.tensor].shape);
-        let mut symbols: FxHashMap<_, _> =
-            of_inputs.flat_map(Dim::symbols).map(|symbol| (symbol.clone(), symbol.into())).collect();
-        symbols.extend(lengths.past.as_symbol().map(|past| (past.clone(), &total - &lengths.tokens)));
+        let mut symbols: FxHashMap<_, _> = of_inputs
+            .flat_map(Dim::symbols)
+            .map(|symbol| (symbol.clone(), symbol.into()))
+            .collect();
+        symbols
+            .extend(lengths.past.as_symbol().map(|past| (past.clone(), &total - &lengths.tokens)));
         let (values, old_caches, new_caches) = Default::default();
         let context = Context { capacity: lengths.capacity, ..Context::default() };
         Ok(Self { network, lengths, b, total, values, symbols, old_caches, new_caches, context })
@@ -111,7 +115,9 @@ impl<'r> Replay<'r> {
             _ => self.emit(layer)?,
         };
         if !self.b.waited_symbols().is_empty() {
-            decline!("it needs a dimension that changes from step to step, and cannot ignore padding");
+            decline!(
+                "it needs a dimension that changes from step to step, and cannot ignore padding"
+            );
         }
         if let (Cast(_) | Identity, Some(new)) =
             (&layer.kind, first.and_then(|id| self.new_caches.get(&id)))
@@ -128,7 +134,9 @@ impl<'r> Replay<'r> {
     }
 
     fn known_shape(&self, id: Option<TensorId>) -> Result<Vec<Dim>> {
-        require!(let Some(shape) = id.and_then(|id| self.shape(id)), "the cache's shape is unknown");
+        let Some(shape) = id.and_then(|id| self.shape(id)) else {
+            decline!("the cache's shape is unknown")
+        };
         Ok(shape)
     }
 
@@ -179,7 +187,8 @@ impl<'r> Replay<'r> {
     /// The buffer has the four axes of TensorRT's layer, whatever the model's cache has.
     fn update(&mut self, layer: &Layer, cache: &'r Port) -> Result<Value> {
         let (b, operands) = (&self.b, self.operands(&layer.inputs[1..])?);
-        let (past, shape) = (&self.total - &self.lengths.tokens, self.known_shape(Some(layer.outputs[0]))?);
+        let (past, shape) =
+            (&self.total - &self.lengths.tokens, self.known_shape(Some(layer.outputs[0]))?);
         let (axis, new, starts) = match (&layer.kind, &operands[..]) {
             (&LayerKind::Concatenation { axis }, [Some(new)]) => (axis, new, None),
             (LayerKind::KvCacheUpdate, [Some(new), starts]) => (2, new, starts.as_ref()),
@@ -198,13 +207,16 @@ impl<'r> Replay<'r> {
         let [batch, heads, width] = [batch, heads, after].map(|dims| dims.iter().product::<Dim>());
         let rows = |count: &Dim| [batch.clone(), heads.clone(), count.clone(), width.clone()];
         let buffer = b.input(&cache.name, new.dtype(), rows(&capacity).into())?;
-        let starts = starts.cloned().map_or_else(|| b.expand(&Value::from_dim(past), std::slice::from_ref(&batch)), Ok)?;
+        let starts = starts
+            .cloned()
+            .map_or_else(|| b.expand(&Value::from_dim(past), std::slice::from_ref(&batch)), Ok)?;
         // The builder takes no int64 here, though the header allows it.
         let starts = b.cast(&starts, DType::Int32)?;
         let new = b.reshape(new, &rows(&self.lengths.tokens))?;
         let updated = b.emit(LayerKind::KvCacheUpdate, &[&buffer, &new, &starts])?;
         let whole = b.reshape(&updated, &[before, &[capacity], after].concat())?;
-        let given = self.network.inputs.iter().find(|port| layer.inputs.get(2) == Some(&Some(port.tensor)));
+        let given =
+            self.network.inputs.iter().find(|port| layer.inputs.get(2) == Some(&Some(port.tensor)));
         self.context.starts.extend(given.map(|port| port.name.clone()));
         self.context.starts.dedup();
         self.new_caches.insert(layer.outputs[0], (cache, updated));
@@ -220,15 +232,21 @@ impl<'r> Replay<'r> {
                 b.network_mut().layers[index].inputs.push(Some(next));
             }
         }
-        let (of_caches, others): (Vec<_>, Vec<_>) =
-            self.network.outputs.iter().partition(|port| self.new_caches.contains_key(&port.tensor));
+        let (of_caches, others): (Vec<_>, Vec<_>) = self
+            .network
+            .outputs
+            .iter()
+            .partition(|port| self.new_caches.contains_key(&port.tensor));
         for Port { name, tensor } in others {
             b.set_source(name.as_str().into());
             let mut value = self.operands(&[Some(*tensor)])?.remove(0).expect("it is given");
             if value.shape().iter().any(|dim| b.is_from_data(dim)) {
-                decline!("output `{name}` grows from step to step, and is no cache with new tokens added");
+                decline!(
+                    "output `{name}` grows from step to step, and is no cache with new tokens added"
+                );
             }
-            if name == State::LOGITS && value.rank() == 3 && value.shape()[1] == self.lengths.tokens {
+            if name == State::LOGITS && value.rank() == 3 && value.shape()[1] == self.lengths.tokens
+            {
                 value = last_position(b, &value)?;
             }
             b.output(name, &value)?;
@@ -236,7 +254,11 @@ impl<'r> Replay<'r> {
         for Port { name, tensor } in of_caches {
             let (cache, buffer) = &self.new_caches[tensor];
             b.output(name, buffer)?;
-            carried.push(Carried { input: cache.name.clone(), output: name.clone(), is_cache: true });
+            carried.push(Carried {
+                input: cache.name.clone(),
+                output: name.clone(),
+                is_cache: true,
+            });
         }
         let count = |cache: &&str| carried.iter().filter(|pair| pair.input == *cache).count();
         if let Some(cache) = caches.iter().find(|cache| count(cache) != 1) {
@@ -267,12 +289,22 @@ fn check_position_tables(step: &Network, capacity: usize) -> Result<()> {
     let is_source = |name: &str| {
         name == State::LENGTH || name.contains("position") || name.ends_with("attention_mask")
     };
-    let sources = step.inputs.iter().filter(|port| is_source(&port.name) && !port.name.starts_with("encoder"));
-    let (sources, origins): (Vec<_>, _) = (sources.map(|port| port.tensor).collect(), Origins::of(step));
+    let sources = step
+        .inputs
+        .iter()
+        .filter(|port| is_source(&port.name) && !port.name.starts_with("encoder"));
+    let (sources, origins): (Vec<_>, _) =
+        (sources.map(|port| port.tensor).collect(), Origins::of(step));
     let is_position = step.downstream(|layer, follows| {
         let counts = matches!(
             layer.kind,
-            Cast(_) | Cumulative { .. } | ElementWise(Sum | Sub | Prod) | Fill(_) | Reduce { .. } | Shuffle(_) | Slice(_)
+            Cast(_)
+                | Cumulative { .. }
+                | ElementWise(Sum | Sub | Prod)
+                | Fill(_)
+                | Reduce { .. }
+                | Shuffle(_)
+                | Slice(_)
         );
         counts && (follows || layer.operands().any(|id| sources.contains(&id)))
     });
@@ -283,7 +315,10 @@ fn check_position_tables(step: &Network, capacity: usize) -> Result<()> {
             && let Some(&[rows, _]) = origins.constant(table).map(Tensor::shape)
             && (3..capacity).contains(&rows)
         {
-            decline!("node `{}` has a table of {rows} positions, and the context is {capacity}", layer.source);
+            decline!(
+                "node `{}` has a table of {rows} positions, and the context is {capacity}",
+                layer.source
+            );
         }
     }
     Ok(())

@@ -30,10 +30,14 @@ pub fn add_sampler(network: &mut Network) -> std::result::Result<bool, PassError
 /// The value of the input [`State::SAMPLING`]. `top_k` is 0 for all tokens, and `draw` is uniform below 1.
 pub fn sampling(temperature: f32, top_k: usize, top_p: f32, draw: f32) -> Tensor {
     // The likeliest token is the first of one candidate.
-    let (temperature, top_k, draw) = if temperature == 0.0 { (1.0, 1, 0.0) } else { (temperature, top_k, draw) };
+    let (temperature, top_k, draw) =
+        if temperature == 0.0 { (1.0, 1, 0.0) } else { (temperature, top_k, draw) };
     let cap = if top_k == 0 && top_p == 1.0 { f32::NEG_INFINITY } else { f32::INFINITY };
     let top_k = if top_k == 0 { MOST_CANDIDATES } else { top_k };
-    Tensor::new(&[1, 1, 5], vec![temperature.recip().min(f32::MAX), top_k as f32, top_p, cap, draw * LARGEST_DRAW])
+    Tensor::new(
+        &[1, 1, 5],
+        vec![temperature.recip().min(f32::MAX), top_k as f32, top_p, cap, draw * LARGEST_DRAW],
+    )
 }
 
 /// The first token at which the running sum of the kept weights exceeds a random share of their total.
@@ -60,6 +64,7 @@ fn sample(b: &Builder, logits: &Value) -> Result<Value> {
     let weights = b.mul(weigh(&logits)?, b.cast(&is_kept, DType::Float32)?)?;
     let sums = b.cumulative_sum(&weights, 2, false, false)?;
     // A parallel sum may rise by rounding at a token that has no weight.
-    let is_reached = b.and(b.greater(&sums, b.mul(last(&sums)?, draw)?)?, b.greater(weights, 0)?)?;
+    let is_reached =
+        b.and(b.greater(&sums, b.mul(last(&sums)?, draw)?)?, b.greater(weights, 0)?)?;
     least(&b.select(&is_reached, b.iota(&count, DType::Int32)?, i64::from(i32::MAX))?)
 }

@@ -35,7 +35,9 @@ fn conversion_of(network: &Network, update: &Layer) -> Option<Conversion> {
             LayerKind::Cast(DType::Float32 | DType::Float16 | DType::BFloat16) => {
                 return Some(Conversion { layer: index, operand, views });
             }
-            LayerKind::ElementWise(Prod) if network[view].shape.len() == 4 && is_factor(layer.inputs[1 - operand]) => {
+            LayerKind::ElementWise(Prod)
+                if network[view].shape.len() == 4 && is_factor(layer.inputs[1 - operand]) =>
+            {
                 return Some(Conversion { layer: index, operand, views });
             }
             _ => return None,
@@ -47,7 +49,8 @@ fn conversion_of(network: &Network, update: &Layer) -> Option<Conversion> {
 pub(crate) fn store_as_read(network: &mut Network) {
     let mut at = 0;
     while let Some(update) = network.layers.get(at).cloned() {
-        let found = (update.kind == LayerKind::KvCacheUpdate).then(|| conversion_of(network, &update));
+        let found =
+            (update.kind == LayerKind::KvCacheUpdate).then(|| conversion_of(network, &update));
         let (Some(Conversion { layer, operand, views }), &[Some(cache), Some(new), _]) =
             (found.flatten(), &update.inputs[..])
         else {
@@ -64,7 +67,8 @@ pub(crate) fn store_as_read(network: &mut Network) {
         (conversion.inputs[operand], conversion.outputs[0]) = (Some(new), stored);
         network.layers[at].inputs[1] = Some(stored);
         // A factor's constant may come after the update.
-        let is_its_input = |layer: &mut Layer| conversion.operands().any(|id| layer.outputs.contains(&id));
+        let is_its_input =
+            |layer: &mut Layer| conversion.operands().any(|id| layer.outputs.contains(&id));
         let mut moved: Vec<_> = network.layers.extract_if(at.., is_its_input).collect();
         moved.push(conversion);
         network.layers.splice(at..at, moved);

@@ -24,7 +24,10 @@ use trtforge_tensor::DType;
 use crate::precision::{Policy, TypePlan};
 use crate::quantization::{Group, Plan, Scheme, Sites};
 use crate::rewrite::Graph;
-use crate::{Options, fuse, legalize, precision, recognise};
+use crate::{Options, fuse, legalize, precision, recognise, state};
+
+/// The tokens that a cache in a test holds. Further rows are spare.
+const CAPACITY: usize = 6;
 
 fn files_in(folder: &Path) -> Vec<PathBuf> {
     let paths = folder.read_dir().unwrap().map(|entry| entry.unwrap().path());
@@ -67,10 +70,14 @@ fn apply(name: &str, network: &mut Network) -> Vec<String> {
     }
     let (options, types) =
         (Options::default(), TypePlan::new(network, Policy::new(DType::Float16).into()));
+    let mut decoder = network.clone();
+    decoder.state.context = Some(Default::default());
     let stages = [
         recognise::rules(false),
+        state::rules(CAPACITY),
         vec![precision::narrow(network, &types, None)],
         fuse::rules(network, &options),
+        fuse::rules(&decoder, &options),
         legalize::rules(network, &options),
     ];
     let rule = stages.into_iter().flatten().find(|rule| rule.name == name).expect(name);

@@ -95,8 +95,10 @@ pub fn run(args: &Args, environment: &Environment) -> Result<Status> {
     let mut settings = args.model.settings()?;
     let opened = environment.open(&Compiler::new(settings.clone()), &args.model.path)?;
     let has_gpu = || matches!(opened, Opened::Artifact(_)) || Device::Gpu(0).check().is_ok();
-    let device = args.device.unwrap_or_else(|| if has_gpu() { DeviceArg::Gpu } else { DeviceArg::Cpu });
-    let on_device = SessionSettings { cuda_graph: true, ..args.session.settings(device, environment)? };
+    let device =
+        args.device.unwrap_or_else(|| if has_gpu() { DeviceArg::Gpu } else { DeviceArg::Cpu });
+    let on_device =
+        SessionSettings { cuda_graph: true, ..args.session.settings(device, environment)? };
     on_device.device.check()?;
     let files = match &opened {
         Opened::Model(model) => TextFiles::beside(model)?,
@@ -108,17 +110,22 @@ pub fn run(args: &Args, environment: &Environment) -> Result<Status> {
             if settings.context.is_none() {
                 let longest = files.longest_context().unwrap_or(usize::MAX);
                 let room = longest.saturating_sub(prompt.len()).saturating_add(1).min(NEW_TOKENS);
-                let needed = prompt.len().saturating_add(*generation.max_new_tokens.get_or_insert(room).max(&mut 1) - 1);
+                let needed = prompt
+                    .len()
+                    .saturating_add(*generation.max_new_tokens.get_or_insert(room).max(&mut 1) - 1);
                 // An engine is then found in the cache for other prompts too.
                 let is_rounded = device == DeviceArg::Gpu && longest < usize::MAX;
-                let rounded = needed.checked_next_power_of_two().filter(|_| is_rounded).unwrap_or(0);
+                let rounded =
+                    needed.checked_next_power_of_two().filter(|_| is_rounded).unwrap_or(0);
                 settings.context = Some(rounded.min(longest).max(needed).max(2));
             }
             let compiled = environment.compiler_for(on_device.device, settings).compile(&model)?;
             print::note_conversion(compiled.precision(), None);
             compiled.session(on_device)?
         }
-        Opened::Artifact(artifact) => artifact.observer(environment.console.clone()).session(on_device)?,
+        Opened::Artifact(artifact) => {
+            artifact.observer(environment.console.clone()).session(on_device)?
+        }
     };
 
     let mut decoder = tokenizer.as_ref().map(|tokenizer| tokenizer.stream(&prompt));
@@ -135,7 +142,8 @@ pub fn run(args: &Args, environment: &Environment) -> Result<Status> {
         text += &piece;
         stream(if args.json { "" } else { &piece })?;
     }
-    let rate = (tokens.len() > 1).then(|| (tokens.len() - 1) as f64 / (start.elapsed() - first).as_secs_f64());
+    let rate = (tokens.len() > 1)
+        .then(|| (tokens.len() - 1) as f64 / (start.elapsed() - first).as_secs_f64());
     session.save_runtime_cache()?;
     if args.json {
         let text = decoder.map(|_| text);

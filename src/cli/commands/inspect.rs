@@ -8,7 +8,9 @@ use crate::cli::options::ModelArgs;
 use crate::cli::terminal::{say, say_json};
 use crate::cli::{Environment, Status, print};
 use crate::reports::units::bytes;
-use crate::reports::{DeclinedRewrite, EngineReport, Finding, InspectReport, Kernel, PartitionReport, some_of};
+use crate::reports::{
+    DeclinedRewrite, EngineReport, Finding, InspectReport, Kernel, PartitionReport, some_of,
+};
 use crate::{Opened, OutputFile};
 
 #[derive(clap::Args)]

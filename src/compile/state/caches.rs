@@ -47,7 +47,8 @@ pub(super) fn find(model: &Model) -> Vec<Cache> {
     }
     let source = |id| std::iter::successors(Some(id), |id| sources.get(id).copied()).last();
     let cache = |node: &Node, place: usize, written: Option<ValueId>| {
-        let input = source((*node.inputs.get(place)?)?).filter(|id| model.graph.inputs.contains(id))?;
+        let input =
+            source((*node.inputs.get(place)?)?).filter(|id| model.graph.inputs.contains(id))?;
         let dims = declared(model, input);
         let axis = match node.attribute("axis") {
             Some(&Attribute::Int(axis)) => axis.checked_rem_euclid(dims.len() as i64)? as usize,
@@ -65,7 +66,8 @@ pub(super) fn find(model: &Model) -> Vec<Cache> {
     for node in nodes {
         let places = WRITERS.iter().find(|(name, _)| node.kind == OpKind::named(name));
         for (index, &place) in places.iter().flat_map(|(_, places)| places.iter().enumerate()) {
-            let written = node.outputs.get(if place == 0 { 0 } else { index + 1 }).copied().flatten();
+            let written =
+                node.outputs.get(if place == 0 { 0 } else { index + 1 }).copied().flatten();
             caches.extend(cache(node, place, written));
         }
     }
@@ -87,10 +89,15 @@ pub(super) fn name_lengths(model: &mut Model, caches: &[Cache]) -> Option<Declar
         let says_so = matches!(&dims[axis], DeclaredDim::Named(dim) if dim.contains('+') || Some(&dims[axis]) == first.total.as_ref());
         dims[axis].fixed().is_none() && (says_so || (is_mask && axis + 1 == dims.len()))
     };
-    let mut others: Vec<_> = model.graph.inputs.iter().copied().filter(|id| !is_cache(id)).collect();
-    others.sort_by_key(|&id| !model[id].name.ends_with(State::INPUT_IDS) && model[id].name != "inputs_embeds");
-    let (id, dims) = others.iter().map(|&id| (id, declared(model, id))).find(|(_, dims)| dims.len() > 1)?;
-    let varies = |&axis: &usize| dims[axis].fixed().is_none() && dims[axis] != batch && !is_total(id, axis);
+    let mut others: Vec<_> =
+        model.graph.inputs.iter().copied().filter(|id| !is_cache(id)).collect();
+    others.sort_by_key(|&id| {
+        !model[id].name.ends_with(State::INPUT_IDS) && model[id].name != "inputs_embeds"
+    });
+    let (id, dims) =
+        others.iter().map(|&id| (id, declared(model, id))).find(|(_, dims)| dims.len() > 1)?;
+    let varies =
+        |&axis: &usize| dims[axis].fixed().is_none() && dims[axis] != batch && !is_total(id, axis);
     let token_axis = (id, (1..dims.len()).find(varies).unwrap_or(dims.len() / 2));
     let tokens = dims[token_axis.1].clone();
 
@@ -98,15 +105,28 @@ pub(super) fn name_lengths(model: &mut Model, caches: &[Cache]) -> Option<Declar
     for &id in &model.graph.inputs {
         for (axis, dim) in declared(model, id).iter().enumerate() {
             let is_named = matches!(dim, DeclaredDim::Named(_));
-            let is_position = model[id].name.contains("position") && axis + 1 == declared(model, id).len();
+            let is_position =
+                model[id].name.contains("position") && axis + 1 == declared(model, id).len();
             let name = match caches.iter().find(|cache| (cache.input, cache.axis) == (id, axis)) {
                 Some(cache) if cache.grows => PAST,
                 Some(_) if dim.fixed().is_none() => CAPACITY,
                 _ if is_cache(&id) => continue,
                 _ if (id, axis) == token_axis => TOKENS,
-                _ if is_total(id, axis) => if grows { TOTAL } else { CAPACITY },
+                _ if is_total(id, axis) => {
+                    if grows {
+                        TOTAL
+                    } else {
+                        CAPACITY
+                    }
+                }
                 _ if *dim == tokens && (is_named || is_position) => TOKENS,
-                _ if *dim == past && is_named => if grows { PAST } else { CAPACITY },
+                _ if *dim == past && is_named => {
+                    if grows {
+                        PAST
+                    } else {
+                        CAPACITY
+                    }
+                }
                 _ => continue,
             };
             names.push((id, axis, name));

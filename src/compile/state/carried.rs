@@ -21,7 +21,8 @@ fn find(model: &Model, among: &[ValueId], name: &str, noun: &str) -> Result<Valu
 
 /// Gives each of these outputs a name that ties it to its input. An input's default is its first value.
 pub(super) fn tie(model: &mut Model, pairs: &[(String, String)]) -> Result<()> {
-    let (outputs, opset) = (model.graph.outputs.clone(), *model.header.opsets.get("").unwrap_or(&13));
+    let (outputs, opset) =
+        (model.graph.outputs.clone(), *model.header.opsets.get("").unwrap_or(&13));
     let mut tied = Vec::new();
     for (output, input) in pairs {
         let from = find(model, &outputs, output, "output")?;
@@ -48,10 +49,11 @@ pub(super) fn tie(model: &mut Model, pairs: &[(String, String)]) -> Result<()> {
 
 /// The engine itself holds the first value, so that a saved one needs nothing else.
 fn start_at_default(model: &mut Model, value: ValueId, opset: u32) {
-    let at = model.graph.constants.iter().position(|(id, _)| *id == value).expect("a default is one");
+    let at =
+        model.graph.constants.iter().position(|(id, _)| *id == value).expect("a default is one");
     let (name, tensor) = (model[value].name.clone(), model.graph.constants[at].1.clone());
-    let [first, input] =
-        [format!("{name}.first"), name.clone()].map(|name| model.add_value(&name, Some(DeclaredType::of(&tensor))));
+    let [first, input] = [format!("{name}.first"), name.clone()]
+        .map(|name| model.add_value(&name, Some(DeclaredType::of(&tensor))));
     model[value].name = format!("{name}.current");
     model.defaults.retain(|&id| id != value);
     model.graph.constants[at].0 = first;
@@ -69,7 +71,11 @@ fn start_at_default(model: &mut Model, value: ValueId, opset: u32) {
 
 /// The names of the inputs that [`tie`] has made state.
 pub(in crate::compile) fn inputs(model: &Model) -> Vec<&str> {
-    model.names(&model.graph.outputs).into_iter().filter_map(|name| name.strip_prefix(NEXT)).collect()
+    model
+        .names(&model.graph.outputs)
+        .into_iter()
+        .filter_map(|name| name.strip_prefix(NEXT))
+        .collect()
 }
 
 /// Records those pairs in the model's network.

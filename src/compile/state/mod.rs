@@ -41,7 +41,9 @@ impl Compiler {
         for &id in model.graph.inputs.iter().filter(|_| caches.is_some()) {
             let name = &model[id].name;
             let rest = name.strip_prefix("past_key_values").or(name.strip_prefix("past"));
-            let output = rest.map(|rest| format!("present{rest}")).filter(|output| outputs.contains(&&**output));
+            let output = rest
+                .map(|rest| format!("present{rest}"))
+                .filter(|output| outputs.contains(&&**output));
             let is_taken = caches.iter().flatten().any(|cache| cache.input == id)
                 || pairs.iter().any(|(_, input)| input == name)
                 || name.contains("encoder");
@@ -59,7 +61,8 @@ impl Compiler {
             names.retain(|name| {
                 let is_state = pairs.iter().any(|(_, input)| input == name)
                     || caches.iter().any(|cache| model[cache.input].name == *name);
-                let is_fixed = *name == State::IS_FIRST || (*name == USES_CACHE && !caches.is_empty());
+                let is_fixed =
+                    *name == State::IS_FIRST || (*name == USES_CACHE && !caches.is_empty());
                 !(is_state || is_fixed || tied.contains(name))
             });
         }
@@ -72,7 +75,10 @@ impl Compiler {
         }
         if let Some(context) = self.settings.context {
             if !(2..=LARGEST_CONTEXT).contains(&context) {
-                bad_setting!(Context, "the context must be from 2 to {LARGEST_CONTEXT} tokens, and is {context}");
+                bad_setting!(
+                    Context,
+                    "the context must be from 2 to {LARGEST_CONTEXT} tokens, and is {context}"
+                );
             }
             fix_input(model, USES_CACHE, |shape| Tensor::from_bools(shape, [true]));
         }
@@ -90,17 +96,24 @@ impl Conversion<'_> {
             let places = |name: &'static str| {
                 let inputs = model.inputs.iter().zip(&network.inputs);
                 inputs.flat_map(move |(input, port)| {
-                    let axes = (0..input.dims.len()).filter(move |&axis| input.dims[axis].name.as_deref() == Some(name));
+                    let axes = (0..input.dims.len())
+                        .filter(move |&axis| input.dims[axis].name.as_deref() == Some(name));
                     axes.map(move |axis| (port, axis))
                 })
             };
             let [past, tokens] = [PAST, TOKENS].map(|name| {
-                places(name).next().map_or(Dim::from(0), |(port, axis)| network[port.tensor].shape[axis].clone())
+                places(name)
+                    .next()
+                    .map_or(Dim::from(0), |(port, axis)| network[port.tensor].shape[axis].clone())
             });
-            let caches: Vec<_> = caches::find(self.model).iter().map(|cache| &*self.model[cache.input].name).collect();
+            let caches: Vec<_> = caches::find(self.model)
+                .iter()
+                .map(|cache| &*self.model[cache.input].name)
+                .collect();
             let mut step = keep_caches(network, &caches, &Lengths { past, tokens, capacity })?;
             if let Some(context) = &mut step.state.context {
-                context.token_axes = places(TOKENS).map(|(port, axis)| (port.name.clone(), axis)).collect();
+                context.token_axes =
+                    places(TOKENS).map(|(port, axis)| (port.name.clone(), axis)).collect();
             }
             segment.network = step;
         }
@@ -112,12 +125,17 @@ impl Conversion<'_> {
         let Segment { network, profiles, outputs, .. } = &mut partition.segments[0];
         add_sampler(network)?;
         *profiles = ranges::step_profiles(network, model)?;
-        if profiles.each().len() == 1 && ranges::token_range(model).is_some_and(|tokens| tokens.min == 1 && tokens.max > 1) {
+        if profiles.each().len() == 1
+            && ranges::token_range(model).is_some_and(|tokens| tokens.min == 1 && tokens.max > 1)
+        {
             self.compiler.observer.notice(&Notice::OneProfile);
         }
         let output = |port: &Port| {
-            let own = outputs.iter().find(|output| output.name == port.name && !network.state.hides(&port.name));
-            own.cloned().unwrap_or(Output { name: port.name.clone(), dtype: network[port.tensor].dtype })
+            let own = outputs
+                .iter()
+                .find(|output| output.name == port.name && !network.state.hides(&port.name));
+            own.cloned()
+                .unwrap_or(Output { name: port.name.clone(), dtype: network[port.tensor].dtype })
         };
         *outputs = network.outputs.iter().map(output).collect();
         let names: Vec<_> = outputs.iter().map(|output| &*output.name).collect();

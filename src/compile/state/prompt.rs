@@ -27,12 +27,15 @@ impl Conversion<'_> {
     fn first_run(&self, profile: &Profile) -> (Model, Profile) {
         let (mut model, mut profile) = (Model::clone(self.model), profile.clone());
         fix_input(&mut model, State::IS_FIRST, |shape| Tensor::from_bools(shape, [false]));
-        let caches = self.compiler.settings.context.map(|_| caches::find(&model)).unwrap_or_default();
+        let caches =
+            self.compiler.settings.context.map(|_| caches::find(&model)).unwrap_or_default();
         let mut fixed = Vec::new();
         for cache in caches {
             let input = profile.inputs.iter().find(|input| input.name == model[cache.input].name);
             let input = input.expect("it is one of the model's");
-            fix_input(&mut model, &input.name, |_| Tensor::deferred_zeros(input.dtype, &input.range().min.0));
+            fix_input(&mut model, &input.name, |_| {
+                Tensor::deferred_zeros(input.dtype, &input.range().min.0)
+            });
             model.graph.outputs.retain(|id| !cache.outputs.contains(id));
             fixed.extend(input.dims.iter().flat_map(|dim| dim.name.clone()));
         }
@@ -43,7 +46,9 @@ impl Conversion<'_> {
             for dim in &mut input.dims {
                 match (&dim.name, &tokens) {
                     (Some(name), Some(tokens)) if name == TOTAL => *dim = tokens.clone(),
-                    (Some(name), _) if fixed.contains(name) => dim.range = Range::exactly(dim.range.min),
+                    (Some(name), _) if fixed.contains(name) => {
+                        dim.range = Range::exactly(dim.range.min)
+                    }
                     _ => {}
                 }
             }
@@ -51,7 +56,8 @@ impl Conversion<'_> {
                 Some(name) if dim.range.min != dim.range.max => DeclaredDim::Named(name.clone()),
                 _ => DeclaredDim::Fixed(dim.range.min),
             });
-            model[id].declared = Some(DeclaredType { dtype: input.dtype, shape: Some(declared.collect()) });
+            model[id].declared =
+                Some(DeclaredType { dtype: input.dtype, shape: Some(declared.collect()) });
         }
         (model, profile)
     }
@@ -59,16 +65,25 @@ impl Conversion<'_> {
     /// `profile` has the ranges of all the model's inputs.
     pub(in crate::compile) fn measure_first_run(&self, profile: &Profile) -> Result<Measurement> {
         let (model, profile) = self.first_run(profile);
-        let is_text = |place: &&Path| place.is_file() && !place.extension().is_some_and(|end| ["npy", "npz", "pb"].iter().any(|known| end.eq_ignore_ascii_case(known)));
+        let is_text = |place: &&Path| {
+            place.is_file()
+                && !place.extension().is_some_and(|end| {
+                    ["npy", "npz", "pb"].iter().any(|known| end.eq_ignore_ascii_case(known))
+                })
+        };
         let text = self.compiler.settings.calibration.as_deref().filter(is_text);
         let samples = text.map(|text| self.samples_of(text, &profile)).transpose()?;
         let compiler = self.compiler.with_settings(|settings| {
-            settings.calibration = samples.as_ref().map(ScratchFolder::path).or(settings.calibration.take());
+            settings.calibration =
+                samples.as_ref().map(ScratchFolder::path).or(settings.calibration.take());
             (settings.context, settings.state) = Default::default();
         });
-        let (conversion, profiles) = (Conversion { compiler: &compiler, model: &Arc::new(model), ..*self }, profile.into());
+        let (conversion, profiles) =
+            (Conversion { compiler: &compiler, model: &Arc::new(model), ..*self }, profile.into());
         let policy = conversion.policy(&profiles).expect("the precision is reduced");
-        Ok(conversion.measure((&profiles, &conversion.recognise(&profiles, None)?), None, &policy)?.0)
+        Ok(conversion
+            .measure((&profiles, &conversion.recognise(&profiles, None)?), None, &policy)?
+            .0)
     }
 
     fn samples_of(&self, text: &Path, profile: &Profile) -> Result<ScratchFolder> {
@@ -77,14 +92,20 @@ impl Conversion<'_> {
         let most = ids.and_then(|ids| ids.dims.last()).map_or(1, |dim| dim.range.max);
         let length = (tokens.len() / FEWEST_SAMPLES).min(SAMPLE_TOKENS).min(most);
         if length == 0 {
-            return Err(Error::Text(format!("{} has only {} tokens", text.display(), tokens.len())));
+            return Err(Error::Text(format!(
+                "{} has only {} tokens",
+                text.display(),
+                tokens.len()
+            )));
         }
-        let (folder, chunks) = (ScratchFolder::new(&std::env::temp_dir())?, tokens.chunks_exact(length));
+        let (folder, chunks) =
+            (ScratchFolder::new(&std::env::temp_dir())?, tokens.chunks_exact(length));
         let stride = chunks.len().div_ceil(MOST_SAMPLES);
         for (number, chunk) in chunks.step_by(stride).enumerate() {
             let inputs = profile.inputs.iter().map(|input| text_input(input, None, 0, chunk));
             let place = folder.path().join(format!("{number:03}"));
-            let files = TensorFiles::new(&place, TensorFormat::Onnx, Direction::Input, &profile.names())?;
+            let files =
+                TensorFiles::new(&place, TensorFormat::Onnx, Direction::Input, &profile.names())?;
             files.write(&inputs.collect::<Result<Vec<_>>>()?, &())?;
         }
         Ok(folder)

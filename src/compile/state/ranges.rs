@@ -32,16 +32,23 @@ impl Compiler {
         let (mut defaults, capacity) = (Vec::new(), self.settings.context.unwrap_or(0));
         if self.settings.context.is_some() {
             let ([options], caches) = (&mut each[..], caches::find(model)) else {
-                bad_setting!(Context, "a decoder's steps have optimization profiles of their own, so give one set of ranges")
+                bad_setting!(
+                    Context,
+                    "a decoder's steps have optimization profiles of their own, so give one set of ranges"
+                )
             };
             let tokens = match caches::name_lengths(&mut named, &caches) {
                 Some(DeclaredDim::Fixed(count)) => Range::exactly(count),
                 Some(declared) => {
-                    let is_it = |dim: &&mut Named<_>| declared == DeclaredDim::Named(dim.name.clone());
+                    let is_it =
+                        |dim: &&mut Named<_>| declared == DeclaredDim::Named(dim.name.clone());
                     options.dims.iter_mut().filter(is_it).for_each(|dim| dim.name = TOKENS.into());
                     Range { min: 1, opt: 1, max: CHUNK.min(capacity) }
                 }
-                None => bad_setting!(Context, "the model has no cache: a float input that new tokens are added to, for an output; export it with its past"),
+                None => bad_setting!(
+                    Context,
+                    "the model has no cache: a float input that new tokens are added to, for an output; export it with its past"
+                ),
             };
             defaults.extend([
                 (TOKENS, tokens),
@@ -49,7 +56,11 @@ impl Compiler {
                 (TOTAL, Range { min: 1, opt: 1, max: capacity }),
                 (CAPACITY, Range::exactly(capacity)),
             ]);
-            defaults.extend(TextFiles::beside(model)?.head_width().map(|width| (HEAD_WIDTH, Range::exactly(width))));
+            defaults.extend(
+                TextFiles::beside(model)?
+                    .head_width()
+                    .map(|width| (HEAD_WIDTH, Range::exactly(width))),
+            );
         }
         for id in named.graph.inputs.clone() {
             let name = named[id].name.clone();
@@ -67,8 +78,13 @@ impl Compiler {
             _ => None,
         };
         for options in &mut each {
-            let open = Profiles::resolve(&named, std::slice::from_ref(options), Unbounded::AllowFrom(1))?;
-            let places = || open.span.inputs.iter().flat_map(|input| input.dims.iter().enumerate().map(move |place| (input, place)));
+            let open =
+                Profiles::resolve(&named, std::slice::from_ref(options), Unbounded::AllowFrom(1))?;
+            let places = || {
+                open.span.inputs.iter().flat_map(|input| {
+                    input.dims.iter().enumerate().map(move |place| (input, place))
+                })
+            };
             for (input, (axis, dim)) in places() {
                 let Some(name) = dim.name.clone() else { continue };
                 if dim.is_limited() && [PAST, TOTAL, CAPACITY].contains(&&*name) {
@@ -77,8 +93,9 @@ impl Compiler {
                 let mut namesakes = places().filter(|(_, (_, other))| other.name == dim.name);
                 let is_batch = self.settings.context.is_some() && axis == 0 && input.dims.len() > 1;
                 let of_inputs = namesakes.find_map(|(input, (axis, _))| size(input, axis));
-                let range = (defaults.iter().find(|(known, _)| *known == name).map(|(_, range)| *range))
-                    .or(of_inputs.or(is_batch.then_some(1)).map(Range::exactly));
+                let range =
+                    (defaults.iter().find(|(known, _)| *known == name).map(|(_, range)| *range))
+                        .or(of_inputs.or(is_batch.then_some(1)).map(Range::exactly));
                 if !dim.is_limited() && options.dims.iter().all(|known| known.name != name) {
                     options.dims.extend(range.map(|value| Named { name, value }));
                 }
@@ -88,7 +105,10 @@ impl Compiler {
         let profiles = Profiles::resolve(&named, &each, rest)?;
         match token_range(&profiles.span) {
             Some(tokens) if tokens.min == 0 || tokens.max > capacity => {
-                bad_setting!(Context, "a run takes {tokens} new tokens, which must be from 1 to the context of {capacity}")
+                bad_setting!(
+                    Context,
+                    "a run takes {tokens} new tokens, which must be from 1 to the context of {capacity}"
+                )
             }
             _ => Ok(profiles),
         }
@@ -109,7 +129,9 @@ fn symbol_range(model: &Profile, tokens: Range<usize>, symbol: &Symbol) -> Optio
 /// The most elements of a tensor that grows with the new tokens, in a run that takes so many.
 fn largest_activation(step: &Network, model: &Profile, tokens: usize) -> f64 {
     let elements = |shape: &[Dim], tokens| -> f64 {
-        let size = |symbol: &Symbol| symbol_range(model, Range::exactly(tokens), symbol).map_or(1, |range| range.max as i64);
+        let size = |symbol: &Symbol| {
+            symbol_range(model, Range::exactly(tokens), symbol).map_or(1, |range| range.max as i64)
+        };
         shape.iter().map(|dim| dim.evaluate(&size) as f64).product()
     };
     let shapes = step.layers.iter().flat_map(|layer| &layer.outputs).map(|&id| &step[id].shape);
@@ -121,11 +143,15 @@ fn largest_activation(step: &Network, model: &Profile, tokens: usize) -> f64 {
 fn step_profile(step: &Network, model: &Profile, tokens: Range<usize>) -> Profile {
     let range_of = |symbol: &Symbol| symbol_range(model, tokens, symbol).expect("all have names");
     let dimension = |dim: &Dim| Dimension {
-        range: Range::<usize>::ENDS.map(|end| dim.evaluate(&|symbol| end(&range_of(symbol)) as i64) as usize),
+        range: Range::<usize>::ENDS
+            .map(|end| dim.evaluate(&|symbol| end(&range_of(symbol)) as i64) as usize),
         name: dim.as_symbol().and_then(Symbol::name).map(String::from),
     };
     let input = |port: &Port| {
-        let own = model.inputs.iter().find(|input| input.name == port.name && !step.state.hides(&port.name));
+        let own = model
+            .inputs
+            .iter()
+            .find(|input| input.name == port.name && !step.state.hides(&port.name));
         Input {
             name: port.name.clone(),
             dtype: own.map_or(step[port.tensor].dtype, |input| input.dtype),
@@ -139,7 +165,9 @@ fn step_profile(step: &Network, model: &Profile, tokens: Range<usize>) -> Profil
 /// One profile for single tokens, which TensorRT specializes, and one for a prompt's chunks.
 pub(super) fn step_profiles(step: &Network, model: &Profile) -> Result<Profiles> {
     let mut tokens = token_range(model).expect("a decoder has them");
-    while tokens.max >= 4 * tokens.opt && largest_activation(step, model, tokens.max) > LARGEST_ACTIVATION {
+    while tokens.max >= 4 * tokens.opt
+        && largest_activation(step, model, tokens.max) > LARGEST_ACTIVATION
+    {
         tokens.max /= 2;
     }
     let floats = step.weights().filter(|tensor| tensor.dtype().bits() > 8);

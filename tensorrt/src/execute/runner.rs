@@ -126,7 +126,8 @@ impl<'e> Runner<'e> {
         for (index, port) in engine.ports().iter().enumerate() {
             let is_late = self.context.is_data_dependent(index);
             let kept = self.state_binding(index);
-            let used = if is_late || kept.is_some() { 0 } else { self.context.bytes_needed(index)? };
+            let used =
+                if is_late || kept.is_some() { 0 } else { self.context.bytes_needed(index)? };
             if self.slots.get(index).is_none_or(|slot| slot.host.len() < used) {
                 let is_own = !port.on_host && !is_late && kept.is_none();
                 let device = is_own.then(|| DeviceBuffer::new(&engine.gpu, used));
@@ -175,7 +176,8 @@ impl<'e> Runner<'e> {
         for (index, tensor) in inputs.iter().enumerate() {
             let slot = &mut self.slots[index];
             // An encoder's results are the same tensors in every step of a decoder.
-            let is_there = |known: &Tensor| std::ptr::eq::<[u8]>(&known.bytes()[..], &tensor.bytes()[..]);
+            let is_there =
+                |known: &Tensor| std::ptr::eq::<[u8]>(&known.bytes()[..], &tensor.bytes()[..]);
             slot.is_skipped = slot.is_skipped || slot.uploaded.as_ref().is_some_and(is_there);
             if !slot.is_skipped {
                 self.input_mut(index).copy_from_slice(tensor.bytes());
@@ -248,7 +250,9 @@ impl<'e> Runner<'e> {
     pub fn outputs(&self) -> Result<Vec<Tensor>> {
         let output = |(index, port): (usize, &super::EnginePort)| {
             let position = self.context.engine().inputs().len() + index;
-            if let (Some(true), Some(shape)) = (self.slots.get(position).map(|slot| slot.is_skipped), self.context.shape(position)) {
+            if let (Some(true), Some(shape)) =
+                (self.slots.get(position).map(|slot| slot.is_skipped), self.context.shape(position))
+            {
                 return Ok(Tensor::deferred_zeros(port.dtype, shape));
             }
             let (shape, bytes) = self
@@ -267,7 +271,9 @@ impl<'e> Runner<'e> {
         }
         on_queued(Step::Nothing);
         for Slot { host, device, used, is_skipped, .. } in &self.slots[..engine.inputs().len()] {
-            if let Some(device) = device.as_ref().filter(|_| with_transfers && *used > 0 && !is_skipped) {
+            if let Some(device) =
+                device.as_ref().filter(|_| with_transfers && *used > 0 && !is_skipped)
+            {
                 // SAFETY: both buffers hold `used` bytes, and are left alone until the wait.
                 unsafe { memcpy_htod_async(device.address(), &host[..*used], stream) }?;
             }

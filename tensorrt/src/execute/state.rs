@@ -29,7 +29,12 @@ impl Kept {
         let sizes = port.ranges.iter().map(|range| Tensor::size_in_bytes(port.dtype, &range.max));
         let size = sizes.map(|size| size.unwrap_or(usize::MAX)).max().unwrap_or(0);
         let allocate = || DeviceBuffer::new(&engine.gpu, size);
-        Ok(Self { input, output, buffer: allocate()?, next: (!carried.is_cache).then(allocate).transpose()? })
+        Ok(Self {
+            input,
+            output,
+            buffer: allocate()?,
+            next: (!carried.is_cache).then(allocate).transpose()?,
+        })
     }
 }
 
@@ -40,7 +45,8 @@ impl Runner<'_> {
         if self.state.len() == carried.len() {
             return Ok(());
         }
-        self.state = carried.iter().map(|pair| Kept::new(&self.context, pair)).collect::<Result<_>>()?;
+        self.state =
+            carried.iter().map(|pair| Kept::new(&self.context, pair)).collect::<Result<_>>()?;
         self.reset_state()
     }
 
@@ -57,14 +63,22 @@ impl Runner<'_> {
             let Some(next) = &kept.next else { continue };
             let size = self.context.bytes_needed(kept.output)?;
             // SAFETY: binding the output has checked that these buffers, of one size, hold it.
-            unsafe { memcpy_dtod_async(kept.buffer.address(), next.address(), size, self.context.stream().cu_stream()) }?;
+            unsafe {
+                memcpy_dtod_async(
+                    kept.buffer.address(),
+                    next.address(),
+                    size,
+                    self.context.stream().cu_stream(),
+                )
+            }?;
         }
         Ok(())
     }
 
     /// Sets the state to zeros.
     pub fn reset_state(&mut self) -> Result<()> {
-        let (_caller, stream) = (CallerContext::enter(&self.context.engine().gpu)?, self.context.stream());
+        let (_caller, stream) =
+            (CallerContext::enter(&self.context.engine().gpu)?, self.context.stream());
         for Kept { buffer, .. } in &self.state {
             // SAFETY: the buffer has this size, and all work on it is in this stream's order.
             unsafe { memset_d8_async(buffer.address(), 0, buffer.size(), stream.cu_stream()) }?;
@@ -91,7 +105,9 @@ impl Runner<'_> {
             let moves = || sources.iter().copied().enumerate().filter(|(to, from)| to != from);
             let at = |buffer: &DeviceBuffer, index: usize| buffer.address() + (index * row) as u64;
             let out = moves().map(|(to, from)| (at(spare, to), at(&kept.buffer, from)));
-            for (to, from) in out.chain(moves().map(|(to, _)| (at(&kept.buffer, to), at(spare, to)))) {
+            for (to, from) in
+                out.chain(moves().map(|(to, _)| (at(&kept.buffer, to), at(spare, to))))
+            {
                 // SAFETY: both rows lie within their buffers, and all work on them is in this stream's order.
                 unsafe { memcpy_dtod_async(to, from, row, stream.cu_stream()) }?;
             }

@@ -3,6 +3,7 @@
 
 mod commands;
 mod cupti;
+mod decoders;
 mod execution;
 mod race;
 mod sums;
@@ -32,7 +33,7 @@ const GPU_TOLERANCE: crate::case::Tolerance =
 const SAMPLING_TOLERANCE: crate::case::Tolerance =
     crate::case::Tolerance { float32: 0.1, least_size: 0.1 };
 
-const GROUPS: [&str; 15] = [
+const GROUPS: [&str; 16] = [
     "first_engine",
     "cupti",
     "execution",
@@ -47,6 +48,7 @@ const GROUPS: [&str; 15] = [
     "half",
     "questions",
     "tensorflow",
+    "decoders",
     "race",
 ];
 
@@ -79,7 +81,10 @@ pub fn trials(root: &Path) -> Vec<Trial> {
     if !root.exists() {
         return vec![first];
     }
-    let layers = sampler::each_alone().into_iter().map(|(name, network, options)| {
+    let mut layers = sampler::each_alone();
+    // Only a session with state gives a cache's input and output one address, as in `decoders`.
+    layers.retain(|(name, ..)| !name.starts_with("KvCacheUpdate"));
+    let layers = layers.into_iter().map(|(name, network, options)| {
         trial(format!("{}layers::{name}", prefix()), move || layer(&network, options))
     });
     let set =
@@ -109,6 +114,7 @@ pub fn trials(root: &Path) -> Vec<Trial> {
         }),
         sums::trials(),
         tensorflow,
+        crate::decoders::trials(root, prefix(), decoders::generate_as_the_evaluator_does),
     ];
     // The stand-in runs no kernel, and its times say nothing of an engine.
     if is_stand_in() {

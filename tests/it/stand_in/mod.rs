@@ -7,6 +7,7 @@ mod exec;
 mod failures;
 mod inspect;
 mod runtime_cache;
+mod state;
 
 use std::path::PathBuf;
 use std::process::Command;

@@ -139,13 +139,29 @@ def assign(name, value):
 
 
 @pytest.mark.parametrize(
+    "change",
+    [
+        lambda module, x: module.calls.data.add_(1),
+        assign("calls", lambda module, x: module.calls + x.sum()),
+        lambda module, x: module.plain.mul_(2),
+    ],
+)
+def test_a_tensor_that_changes_is_state(change):
+    module = Function(lambda module, x: (change(module, x), x + module.calls + module.plain)[1])
+    module.plain, inputs = torch.ones(1), torch.rand(3, 3, 2)
+    model = trtforge.compile(module, example_inputs=inputs[0])
+    assert (module.calls.item(), module.plain.item()) == (0, 1)
+    expected = [*map(module, inputs)]
+    for _ in range(2):
+        torch.testing.assert_close([*map(model, inputs)], expected)
+        model.reset()
+    model.verify()
+
+
+@pytest.mark.parametrize(
     ("name", "change"),
     [
-        ("calls", lambda module, x: module.calls.add_(1)),
-        ("calls", lambda module, x: module.calls.data.add_(1)),
-        ("calls", assign("calls", lambda module, x: module.calls + x.sum())),
-        ("plain", assign("plain", lambda module, x: module.plain + x.sum())),
-        ("plain", lambda module, x: module.plain.mul_(2)),
+        ("calls", assign("calls", lambda module, x: module.calls + x)),
         ("count", assign("count", lambda module, x: module.count + 1)),
         ("new", assign("new", lambda module, x: x)),
         ("history", lambda module, x: module.history.append(x)),
@@ -155,7 +171,7 @@ def assign(name, value):
         ("memo.seen", lambda module, x: x.mul_(2) if module.memo else module.memo.update(seen=ONE)),
     ],
 )
-def test_a_module_with_state_is_an_error_and_stays_as_it_was(name, change):
+def test_a_module_with_other_state_is_an_error_and_stays_as_it_was(name, change):
     module = Function(lambda module, x: (change(module, x), x + module.calls + module.plain)[1])
     module.plain, module.count, module.history, module.memo = torch.ones(1), 0, [], {}
     with pytest.raises(trtforge.ConversionError, match=f"changes `{name}`"):

@@ -248,7 +248,9 @@ impl Operands<'_> {
         let constants = || (0..self.layer.inputs.len()).map(|at| self.known(at).constant.as_ref());
         let is_weights = match self.layer.kind {
             LayerKind::Dequantize { .. } => self.network[self.id(0)].dtype == DType::Int4,
-            LayerKind::Shuffle(trtforge_layers::Shuffle { first: None, second: None, .. }) => self.result.dtype.is_float(),
+            LayerKind::Shuffle(trtforge_layers::Shuffle { first: None, second: None, .. }) => {
+                self.result.dtype.is_float()
+            }
             _ => false,
         };
         (is_weights && constants().all(|constant| constant.is_some())).then_some(())?;
