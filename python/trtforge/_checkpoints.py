@@ -31,7 +31,9 @@ def find(place: Path) -> tuple[list[Path], str] | None:
     if not _is_checkpoint(place):
         return None
     try:
-        versions = " ".join(map(importlib.metadata.version, ("torch", "transformers", "onnxscript")))
+        versions = " ".join(
+            map(importlib.metadata.version, ("torch", "transformers", "onnxscript"))
+        )
     except importlib.metadata.PackageNotFoundError:
         kind = "is a checkpoint, so" if place.exists() else "is no file. As a checkpoint's name,"
         raise UnavailableError(f"{place} {kind} it needs `pip install trtforge[torch]`") from None

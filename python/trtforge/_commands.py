@@ -31,7 +31,9 @@ def compile(
     model: _Generates, *, example_inputs: Any = None, **options: Unpack[Options]
 ) -> Any: ...
 @overload
-def compile(model: Any, *, example_inputs: Any = None, **options: Unpack[Options]) -> CompiledModel: ...
+def compile(
+    model: Any, *, example_inputs: Any = None, **options: Unpack[Options]
+) -> CompiledModel: ...
 def compile(model: Any, *, example_inputs: Any = None, **options: Unpack[Options]) -> Any:
     """Converts a model, and returns a `CompiledModel`.
 

@@ -21,7 +21,9 @@ Pairs = list[tuple[Any, Any]]
 _TRACED_TOKENS, _TRACED_PAST, _TRACED_SOURCE = 3, 4, 5
 # The export is compared with the module at sizes up to this.
 _LONGEST_CHECKED = 256
-_OTHER_CACHE = "the model does not run on a cache of keys and values alone; has it recurrent layers?"
+_OTHER_CACHE = (
+    "the model does not run on a cache of keys and values alone; has it recurrent layers?"
+)
 
 
 def cache_of(pairs: Sequence[tuple[Any, Any]]) -> Any:
@@ -79,7 +81,9 @@ class Encoder(torch.nn.Module):  # type: ignore[misc]
         states = self.model.get_encoder()(source, **mask).last_hidden_state
         cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
         start = torch.zeros_like(states[:, :1, 0], dtype=torch.int64)
-        self.model(encoder_outputs=(states,), decoder_input_ids=start, **_with_cache(self.model, cache))
+        self.model(
+            encoder_outputs=(states,), decoder_input_ids=start, **_with_cache(self.model, cache)
+        )
         return {"encoder_states": states, "cross": _pairs(cache.cross_attention_cache)}
 
     def arguments(self, given: Report) -> Report:
@@ -92,7 +96,9 @@ class Encoder(torch.nn.Module):  # type: ignore[misc]
     def for_decoder(self, arguments: Report) -> Report:
         """Runs it, and returns the decoder's arguments that follow."""
         mask = arguments.get("attention_mask")
-        return self(**arguments) | ({} if mask is None else {"encoder_attention_mask": mask})
+        return self.forward(**arguments) | (
+            {} if mask is None else {"encoder_attention_mask": mask}
+        )
 
     def examples(self, given: Any) -> Report:
         """Its arguments. Those of `generate` tell the shape of what is no text."""
@@ -132,7 +138,10 @@ class Decoder(torch.nn.Module):  # type: ignore[misc]
         given |= {} if position_ids is None else {"position_ids": position_ids}
         if cross is not None:
             given = {f"decoder_{name}": tensor for name, tensor in given.items()}
-            given |= {"encoder_outputs": (encoder_states,), "attention_mask": encoder_attention_mask}
+            given |= {
+                "encoder_outputs": (encoder_states,),
+                "attention_mask": encoder_attention_mask,
+            }
             cache = EncoderDecoderCache(own, cache_of(cross))
         logits = self.model(**given, **_with_cache(self.model, cache)).logits
         return {"logits": logits, "present": _pairs(own)}
@@ -173,14 +182,18 @@ class Decoder(torch.nn.Module):  # type: ignore[misc]
         axes |= {"position_ids": {1: "tokens"}} if "position_ids" in examples else {}
         axes |= {name: {2: "past"} for name in flatten({"past": past})}
         for name in flatten(encoded):
-            axes[name] = {2 if name.startswith("cross") else 1: "source"} if "source" in dims else {}
+            axes[name] = (
+                {2 if name.startswith("cross") else 1: "source"} if "source" in dims else {}
+            )
         axes = {name: {0: "batch", **own} for name, own in axes.items()}
         most = max(min(context, _LONGEST_CHECKED), _TRACED_PAST + _TRACED_TOKENS)
         lengths = {"tokens": (1, 1, most // 2), "past": (0, 1, most - most // 2)}
         ranges = {**dims, **lengths, "total": (1, 2, most)}
         options: Options = {"dims": ranges, "dynamic_axes": axes}
         with _gathering_experts(self.model):
-            path = ExportedModule(self, examples, options, folder, {"total": ("past", "tokens")}).path
+            path = ExportedModule(
+                self, examples, options, folder, {"total": ("past", "tokens")}
+            ).path
         # With their keys and values at hand, most decoders never read the encoder's states.
         model = onnx_ir.load(path)
         self._unread = {value.name for value in model.graph.inputs if not value.uses()}
@@ -191,7 +204,7 @@ class Decoder(torch.nn.Module):  # type: ignore[misc]
 
 def flatten(arguments: Report) -> Report:
     """With the names that the export gives to each layer's keys and values."""
-    flat = {}
+    flat: Report = {}
     for name, value in arguments.items():
         pairs = enumerate(value) if isinstance(value, list) else ()
         flat |= {f"{name}_{at}_{part}": pair[part] for at, pair in pairs for part in (0, 1)}

@@ -110,15 +110,16 @@ class Steps:
         arguments |= zip([self._model.main_input_name], args, strict=False)
         _refuse_unserved(arguments)
         prefix = "decoder_" if self._encoder else ""
-        ids, mask, positions = (
-            arguments.get(prefix + name) for name in ("input_ids", "attention_mask", "position_ids")
-        )
+        ids = arguments[f"{prefix}input_ids"]
+        mask, positions = (arguments.get(prefix + x) for x in ("attention_mask", "position_ids"))
         cache = arguments.get(cache_argument(self._model), arguments.get("past_key_values"))
         (batch, count), earlier = ids.shape, _notes_in(cache, len(ids))
         length = earlier.shape[1] + count
         new = torch.empty(batch, count, 3, dtype=torch.int64)
         new[..., _TOKEN] = ids
-        new[..., _POSITION] = torch.arange(length - count, length) if positions is None else positions
+        new[..., _POSITION] = (
+            torch.arange(length - count, length) if positions is None else positions
+        )
         notes = torch.cat([earlier, new], 1)
         others = self._from_encoder(arguments) if self._encoder else {}
         others["attention_mask"] = new.new_ones(batch, length) if mask is None else mask.cpu()
@@ -135,7 +136,10 @@ class Steps:
         result: Any = CausalLMOutputWithPast
         if self._encoder:
             empty = notes[:, None, :1]
-            cache, result = EncoderDecoderCache(cache, cache_of([(empty, empty)] * self._layers)), Seq2SeqLMOutput
+            cache, result = (
+                EncoderDecoderCache(cache, cache_of([(empty, empty)] * self._layers)),
+                Seq2SeqLMOutput,
+            )
         field = "cache" if "cache" in result.__dataclass_fields__ else "past_key_values"
         return result(logits=logits, **{field: cache})
 

@@ -84,7 +84,9 @@ class GenerativeModel(Generative[CompiledModel]):
             dims.setdefault("source", (1, context, context))
         known = {"batch", "source"} if is_text_to_text else {"batch"}
         if {*dims} - known or {"shapes", "profiles", "dynamic_axes", "values", "state"} & {*given}:
-            raise OptionError(f"this model's only ranges are dims= for {' and '.join(sorted(known))}")
+            raise OptionError(
+                f"this model's only ranges are dims= for {' and '.join(sorted(known))}"
+            )
         self._scratch = _native.ScratchFolder(tempfile.gettempdir())
         folder, step, encoder, encoded = self._scratch.path(), Decoder(model), None, {}
         is_file = isinstance(samples, str | os.PathLike)
@@ -106,10 +108,16 @@ class GenerativeModel(Generative[CompiledModel]):
 
             AutoTokenizer.from_pretrained(model.name_or_path).save_pretrained(folder)
         path = step.export(encoded, dims, context, folder)
-        varying = {name: ends for name, ends in dims.items() if not isinstance(ends, int) and ends[0] < ends[2]}
+        varying = {
+            name: ends
+            for name, ends in dims.items()
+            if not isinstance(ends, int) and ends[0] < ends[2]
+        }
         samples = samples if rows is None else (step.sample(row, _SAMPLE_TOKENS) for row in rows)
         own = {**given, "context": context, "dims": varying, "calibrate": samples}
-        super().__init__(model, CompiledModel(Source(path, None, cast(Options, own))), encoder, "cpu")
+        super().__init__(
+            model, CompiledModel(Source(path, None, cast(Options, own))), encoder, "cpu"
+        )
 
     def build(self) -> GenerativeEngine:
         """Builds the engines, or takes them from the cache. That needs no GPU."""
@@ -126,7 +134,9 @@ def _rows(samples: Any) -> Iterator[Report]:
     """Each sequence of a tokenizer's or a processor's results, without its padding."""
     for batch in [samples] if isinstance(samples, Mapping) else samples:
         if not isinstance(batch, Mapping):
-            raise OptionError("calibrate= takes a text file, or dicts of tensors as `generate` does")
+            raise OptionError(
+                "calibrate= takes a text file, or dicts of tensors as `generate` does"
+            )
         for at in range(len(next(iter(batch.values())))):
             row = {name: tensor[at : at + 1] for name, tensor in batch.items()}
             if {"input_ids", "attention_mask"} <= {*row}:

@@ -61,7 +61,9 @@ class Source:
         """`inputs` are the model's tensors, or a module's arguments."""
         names = [*self.input_names, *self._state_names]
         tensors = self.module.with_state(self.module.tensors_of(inputs)) if self.module else inputs
-        _native.write_sample(folder, names, [*map(_tensors.pack, _tensors.in_order(tensors, names))])
+        _native.write_sample(
+            folder, names, [*map(_tensors.pack, _tensors.in_order(tensors, names))]
+        )
 
     def _samples(self, samples: Any) -> FilePath | None:
         """Calibration reads samples several times, and a generator gives them only once."""

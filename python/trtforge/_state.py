@@ -1,4 +1,4 @@
-"""What a call changes in a PyTorch module. A tensor can become state, and the caller's stays as it is."""
+"""What a call changes in a PyTorch module. A tensor can become state; the module stays as it is."""
 
 import copy
 import sys

@@ -1,6 +1,5 @@
 """A PyTorch module as an ONNX model, through PyTorch's own exporter."""
 
-import importlib
 import inspect
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -91,7 +90,14 @@ class _Layout:
 class ExportedModule:
     """Exports a module, and translates between its arguments and the ONNX model's tensors."""
 
-    def __init__(self, module: Any, example_inputs: Any, options: Options, folder: Path, sums: Sums | None = None) -> None:
+    def __init__(
+        self,
+        module: Any,
+        example_inputs: Any,
+        options: Options,
+        folder: Path,
+        sums: Sums | None = None,
+    ) -> None:
         if example_inputs is None:
             raise OptionError("a PyTorch module needs example_inputs: a tuple of its arguments")
         self._module, self._signature = module, inspect.signature(module.forward)
@@ -227,10 +233,13 @@ class ExportedModule:
         except torch.onnx.OnnxExporterError as error:
             raise ConversionError(f"PyTorch cannot export the module: {error}") from error
         self._check(Trace(program.exported_program, self._inputs.names, axes, sums), ranges)
-        for value in program.model.graph.inputs[len(traced) :]:
+        # It comes with `onnxscript`, whose absence has its own error above.
+        import onnx_ir
+
+        state_inputs = program.model.graph.inputs[len(traced) :]
+        for value, first in zip(state_inputs, self._first_state, strict=True):
             # An input's default is the state's first value.
-            first = self._first_state[[*self._state.values()].index(value.name)]
-            value.const_value = importlib.import_module("onnx_ir").tensor(first.cpu(), name=value.name)
+            value.const_value = onnx_ir.tensor(first.cpu(), name=value.name)
             program.model.graph.register_initializer(value)
         program.save(self.path, external_data=True)
 

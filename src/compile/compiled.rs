@@ -235,6 +235,7 @@ impl Compiler {
 
 impl Compiled {
     /// The model's inputs, with the shapes that they may have. Those that hold state are left out.
+    #[expect(clippy::misnamed_getters, reason = "the caller gives no state")]
     pub fn profiles(&self) -> &Profiles {
         &self.given_profiles
     }

@@ -257,6 +257,7 @@ impl Session {
     ///
     /// The state stays on the device for the next run. A text decoder gives its last position's logits.
     pub fn run(&mut self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        self.memory.as_ref().map_or(Ok(()), |memory| memory.check_masks(inputs))?;
         let inputs = self.profiles().fit(inputs)?;
         let outputs = match self.memory {
             Some(_) => self.step(&inputs, &greedy(), &mut |session, inputs| {

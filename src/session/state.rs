@@ -49,6 +49,23 @@ impl Memory {
         Some(Self { state, given, values: Vec::new(), length: 0, is_lost: false })
     }
 
+    /// A mask beyond its range means that the context is full, which says more than its shape does.
+    pub fn check_masks(&self, inputs: &[Tensor]) -> Result<()> {
+        let Some(Context { capacity, padded_axes, .. }) = &self.state.context else {
+            return Ok(());
+        };
+        for (name, tensor) in self.given.span.names().into_iter().zip(inputs) {
+            let axes = padded_axes.iter().filter(|(other, _)| other == name);
+            if let Some(&length) = axes
+                .filter_map(|(_, axis)| tensor.shape().get(*axis))
+                .find(|&length| length > capacity)
+            {
+                return Err(Error::ContextFull { length, capacity: *capacity });
+            }
+        }
+        Ok(())
+    }
+
     /// The number of new tokens in the caller's inputs, if the caches have room for them.
     fn new_tokens(&self, context: &Context, inputs: &[Tensor]) -> Result<usize> {
         let names = self.given.span.names();

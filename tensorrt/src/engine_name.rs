@@ -186,6 +186,14 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_name_of_format_2_gives_the_state() {
+        let state = r#"{"caches":[[2,1]],"others":[],"capacity":8,"token_axes":[[1,1]],"padded_axes":[[0,1]],"starts":[]}"#;
+        let state = table_of(&format!("trtforge 2 [[],[],[],[],{state}]")).4.unwrap();
+        assert_eq!((state.caches, state.capacity), (vec![[2, 1]], Some(8)));
+        assert_eq!((state.token_axes, state.padded_axes), (vec![[1, 1]], vec![[0, 1]]));
+    }
+
+    #[test]
     fn a_name_of_format_1_still_gives_the_dimensions() {
         let table = table_of(r#"trtforge 1 [["batch"],[[0,null]]]"#);
         assert!(

@@ -45,7 +45,9 @@ class Decoder:
 
     def caches(self, layer):
         """The names of a layer's past keys and values, and of its present ones."""
-        past, present = ([f"{at}.{layer}.{x}" for x in ("key", "value")] for at in ("past", "present"))
+        past, present = (
+            [f"{at}.{layer}.{x}" for x in ("key", "value")] for at in ("past", "present")
+        )
         shape = ["batch", self.shared, self.past, WIDTH]
         self.inputs += [helper.make_tensor_value_info(x, TensorProto.FLOAT, shape) for x in past]
         self.outputs += present
@@ -137,7 +139,10 @@ def multi_head(d, query, key, value, past, present):
 
 
 def scatter(d, query, key, value, past, present):
-    starts, parts = d("Gather", "position_ids", 0, axis=1), zip(past, (key, value), present, strict=True)
+    starts, parts = (
+        d("Gather", "position_ids", 0, axis=1),
+        zip(past, (key, value), present, strict=True),
+    )
     keys, values = (d("TensorScatter", a, d.split(b), starts, outputs=[c]) for a, b, c in parts)
     visible = d("LessOrEqual", np.arange(CAPACITY), d("Unsqueeze", "position_ids", [1, 3]))
     return d.join(d("Attention", d.split(query), keys, values, visible))

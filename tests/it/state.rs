@@ -128,7 +128,7 @@ fn a_refused_step_leaves_the_caches_as_they_were() {
     let mut session = session("concat", 4);
     session.run(&step(&[&[1, 2, 3]], 0)).unwrap();
     let too_long = session.run(&step(&[&[1, 2, 3, 4, 5]], 3));
-    assert!(too_long.is_err());
+    assert!(matches!(too_long, Err(Error::ContextFull { length: 5, capacity: 4 })));
     let short_mask = session.run(&step(&[&[1, 2]], 1)).unwrap_err().to_string();
     assert!(short_mask.contains("must be 4, for 3 tokens so far"), "{short_mask}");
     session.run(&step(&[&[1, 2, 3, 4]], 3)).unwrap();

@@ -82,6 +82,11 @@ impl Args {
             ..own
         };
         settings.check()?;
+        if files.setting("repetition_penalty").as_f64().is_some_and(|penalty| penalty != 1.0) {
+            note(
+                "note: the model asks for a repetition penalty, which only Python's `generate` applies",
+            );
+        }
         let asks_for_draws = self.top_k.is_some() || self.top_p.is_some();
         ensure!(
             settings.temperature > 0.0 || self.temperature.is_some() || !asks_for_draws,

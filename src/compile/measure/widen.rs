@@ -17,8 +17,6 @@ const OF_SEVERAL_SETS: f64 = 0.4;
 /// After an error beyond the limit on generated inputs, up to this cost is spent to bring the error down to this share.
 const COST_FOR_AIM: f64 = 0.08;
 const AIM: f64 = 0.1;
-/// One set of inputs says less of where other inputs are sensitive.
-const COST_FOR_AIM_ON_ONE_SET: f64 = 0.2;
 /// The work to spend on one search for the nodes at fault, and the trials that it then takes.
 const SEARCH_WORK: usize = 1 << 33;
 const TRIALS: [usize; 2] = [32, 256];
@@ -84,7 +82,7 @@ impl Widener<'_> {
     pub fn run(&self) -> Result<(HashSet<String>, f64)> {
         let (share, budget) = match self.samples.len() {
             _ if !self.trials.are_generated => (OF_SAMPLES, 0.0),
-            1 => (OF_ONE_SET, COST_FOR_AIM_ON_ONE_SET),
+            1 => (OF_ONE_SET, COST_FOR_AIM),
             _ => (OF_SEVERAL_SETS, COST_FOR_AIM),
         };
         let (limit, mut widened, mut failed) = (self.limit, HashSet::new(), Vec::new());
