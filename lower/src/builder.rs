@@ -10,7 +10,9 @@ use trtforge_tensor::{DType, Dim, Tensor};
 
 use crate::data_shapes::{Buffers, Lengths, Selections};
 use crate::emit::Emitter;
+use crate::float64_arithmetic::Narrowed;
 use crate::limits::{Allowance, check_size};
+use crate::ops::Windows;
 use crate::regions::OpenRegion;
 use crate::value::Content;
 use crate::{Result, Value, decline, float64, invalid, symbolic};
@@ -46,6 +48,9 @@ pub struct Builder {
     pub(crate) lengths: RefCell<Lengths>,
     /// Whether any float64 tensor has lost digits, so that it may only be cast to float32.
     pub(crate) has_rounded_float64: Cell<bool>,
+    pub(crate) narrowed_float64: RefCell<FxHashMap<TensorId, Narrowed>>,
+    /// The windows that each of these sums has added.
+    pub(crate) added_windows: RefCell<FxHashMap<TensorId, Windows>>,
 }
 
 impl Builder {

@@ -10,6 +10,7 @@ use trtforge_eval::{evaluate, evaluate_float64};
 use trtforge_layers::{ElementWiseOperation, LayerKind, MatrixOperation};
 use trtforge_tensor::{DType, Dim, Tensor};
 
+use crate::float64_arithmetic::Narrowed;
 use crate::value::Content;
 use crate::{Builder, Remedy, Result, Value, decline};
 
@@ -28,8 +29,7 @@ pub(crate) struct Table {
 
 pub(crate) fn refuse<T>() -> Result<T> {
     decline!(unless Remedy::NarrowFloat64,
-        "TensorRT has no float64, and this is neither data that is only moved before a cast to float32 nor a \
-         function of positions in a bounded range"
+        "TensorRT has no float64, and float32 could lose digits that the result keeps"
     )
 }
 
@@ -88,6 +88,10 @@ impl Builder {
 
     /// A float64 value rounded to float32, as a cast does.
     pub fn round_to_float32(&self, x: &Value) -> Result<Value> {
+        if self.keeps_float64(x.dtype) && self.known_error(x).is_some_and(|known| !known.is_exact())
+        {
+            return refuse();
+        }
         let Content::Table(table) = &x.content else { return Ok(x.relabelled(DType::Float32)) };
         let (Some(rows), None) = (&table.rows, &table.integers) else {
             return self.cast(
@@ -118,6 +122,9 @@ impl Builder {
 
     /// Casts to or from float64. Only a model's own Cast may round it; see [`Builder::round_to_float32`].
     pub(crate) fn cast_float64(&self, x: &Value, to: DType) -> Result<Value> {
+        if self.known_error(x).is_some_and(|known| known.is_exact_in(to)) {
+            return self.cast(&x.relabelled(DType::Float32), to);
+        }
         if to != DType::Float64 {
             let single = self.moved(x)?;
             // A later iteration of a loop could bring a number that was rounded.
@@ -142,7 +149,11 @@ impl Builder {
             self.has_rounded_float64.set(true);
         }
         self.has_rounded_float64.update(|has| has || x.dtype == DType::UInt64);
-        Ok(self.cast(x, DType::Float32)?.relabelled(to))
+        let single = self.cast(x, DType::Float32)?;
+        if let Some(id) = single.tensor_id().filter(|_| x.dtype.is_float()) {
+            self.narrowed_float64.borrow_mut().entry(id).or_insert(Narrowed::widened_from(x.dtype));
+        }
+        Ok(single.relabelled(to))
     }
 
     /// The int64 tensor that equals a float64 one, if it is known to hold whole numbers.
@@ -211,7 +222,9 @@ impl Builder {
             return Ok(vec![result]);
         }
         if !only_moves(&kind) {
-            return refuse();
+            return self
+                .in_float32_with_known_error(&kind, &operands)?
+                .map_or_else(refuse, |x| Ok(vec![x]));
         }
         let is_folded = kind.region().is_none() && operands.iter().all(|x| x.constant().is_some());
         let operand = |x: &Value| match x.constant() {

@@ -10,6 +10,7 @@ mod channels;
 mod data_shapes;
 mod emit;
 mod float64;
+mod float64_arithmetic;
 mod high_rank;
 mod limits;
 mod ops;

@@ -4,7 +4,7 @@ import copy
 import sys
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 
@@ -184,6 +184,17 @@ def values_of(module: Any, names: Sequence[str]) -> list[Any]:
     return [getattr(*_place(module, name)) for name in names]
 
 
+class _TracedData(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """A write through `.data` crashes PyTorch's exporter, and one through a view is traced."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == torch.Tensor.data.__get__:
+            return args[0].detach()
+        if func == torch.Tensor.data.__set__:
+            return args[0].copy_(args[1])
+        return func(*args, **(kwargs or {}))
+
+
 @contextmanager
 def holding(module: Any, names: Sequence[str], values: Sequence[Any]) -> Iterator[None]:
     """The module has copies of these values as its state meanwhile."""
@@ -191,7 +202,8 @@ def holding(module: Any, names: Sequence[str], values: Sequence[Any]) -> Iterato
     try:
         for name, value in zip(names, values, strict=True):
             setattr(*_place(module, name), value.clone())
-        yield
+        with _TracedData() if names else nullcontext():
+            yield
     finally:
         for name, value in zip(names, kept, strict=True):
             setattr(*_place(module, name), value)

@@ -6,6 +6,7 @@ mod console;
 mod environment;
 mod hints;
 mod interrupt;
+mod kernel_table;
 mod logging;
 mod options;
 mod print;

@@ -1,7 +1,7 @@
 //! All text for the user goes through here, since a model's names can hold control characters.
 
 use std::fmt::Display;
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind, IsTerminal, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -38,6 +38,17 @@ fn write_result(text: &str) -> Result<()> {
 /// Prints a result on stdout.
 pub fn say(line: impl Display) -> Result<()> {
     write_result(&(printable(line) + "\n"))
+}
+
+/// The columns of stdout, if it is a terminal.
+pub fn width() -> Option<usize> {
+    let size = ::console::Term::stdout().size_checked().filter(|_| io::stdout().is_terminal());
+    size.map(|(_, columns)| columns.into())
+}
+
+/// Prints a line that is cut off at the terminal's edge.
+pub fn say_fitted(line: impl Display) -> Result<()> {
+    say(::console::truncate_str(&printable(line), width().unwrap_or(usize::MAX).max(8), "..."))
 }
 
 /// Prints a piece of generated text at once. Its line breaks and tabs stay.

@@ -9,9 +9,23 @@ use super::kernels;
 use super::steps::decoder_steps;
 use crate::compile::quantize::report::quantized_layers;
 use crate::reports::{
-    DeclinedRewrite, EngineReport, EngineTotals, InputRange, PortReport, StepReport,
+    DeclinedRewrite, EngineReport, EngineTotals, Finding, FindingKind, InputRange, PortReport,
+    StepReport,
 };
 use crate::{Input, Profile, Profiles, Segment};
+
+/// TensorRT-RTX stores a weight again for each profile whose kernel needs another layout.
+fn repeated_weights(segment: &Segment, log: &BuildLog) -> Option<Finding> {
+    let once: usize = segment.network.weights().map(|tensor| tensor.size()).sum();
+    let copies = (log.weight_bytes? as f64 / once as f64).round() as usize;
+    let count = copies.min(segment.profiles.each().len());
+    (count > 1 && once > 0).then(|| Finding {
+        kind: FindingKind::RepeatedWeights,
+        count,
+        kernels: Vec::new(),
+        nodes: Vec::new(),
+    })
+}
 
 impl EngineReport {
     pub(crate) fn of_build(segment: &Segment, target: &Target, log: &BuildLog) -> Self {
@@ -35,7 +49,7 @@ impl EngineReport {
             Architecture::Current => "this machine's".into(),
             named => named.to_string(),
         };
-        Self {
+        let mut report = Self {
             inputs: PortReport::list(network, &network.inputs),
             outputs: PortReport::list(network, &network.outputs),
             gpus: target.gpus_for(network).into_iter().map(name).collect(),
@@ -44,7 +58,9 @@ impl EngineReport {
             declined: declined.collect(),
             ..Self::default()
         }
-        .with_steps((&segment.profiles, &network.state), log.steps(), &quantized)
+        .with_steps((&segment.profiles, &network.state), log.steps(), &quantized);
+        report.findings.extend(repeated_weights(segment, log));
+        report
     }
 
     fn with_steps(

@@ -10,6 +10,8 @@ const ON_THE_HOST: [&str; 8] =
     ["shape_call", "NoOp", "signal", "wait", "cjmp", "jmp", "TrainStation", "Constant"];
 /// A generated kernel's name lists its operations, each by its first four letters.
 const MOVEMENTS: [&str; 8] = ["Cast", "Conc", "Move", "Repl", "Resh", "Slic", "Spli", "Tran"];
+/// The expansion of less costs no more than any other launch.
+const FEWEST_EXPANDED_BYTES: u64 = 1 << 14;
 
 /// The operations in a name such as `__myl_ReshTran_myl0_3`.
 pub(super) fn operations(name: &str) -> Vec<&str> {
@@ -24,7 +26,7 @@ fn kind_of(step: &ListedStep) -> KernelKind {
     let (operations, layer_type) = (operations(&step.name), step.layer_type.to_ascii_lowercase());
     let has = |operation| operations.contains(&operation);
     let is = |words: &[&str]| words.iter().any(|word| layer_type.contains(word));
-    if step.name.starts_with("_gemm_mha") {
+    if ["_gemm_mha", "_gemv_mha"].iter().any(|start| step.name.starts_with(start)) {
         KernelKind::Attention
     } else if has("Corr") || is(&["correlation", "conv"]) {
         KernelKind::Convolution
@@ -32,6 +34,8 @@ fn kind_of(step: &ListedStep) -> KernelKind {
         KernelKind::Matmul
     } else if (has("Maxr") && has("Exp")) || is(&["softmax"]) {
         KernelKind::Softmax
+    } else if (has("Mean") && (has("Sqrt") || has("Mul"))) || is(&["normalization"]) {
+        KernelKind::Normalization
     } else if is(&["copy", "reformat", "shuffle"])
         || (!operations.is_empty()
             && operations.iter().all(|operation| MOVEMENTS.contains(operation)))
@@ -99,6 +103,17 @@ fn is_float32_product(kernel: &Kernel) -> bool {
             .all(|tensor| matches!(tensor.dtype, Some(DType::Float32 | DType::Bool)))
 }
 
+/// Whether a kernel makes many floats out of nothing but constants.
+fn expands_weights(kernel: &Kernel) -> bool {
+    let is_generated =
+        operations(&kernel.name).iter().any(|name| ["Iota", "Rand", "Repl"].contains(name));
+    let has_floats = kernel.outputs.iter().any(|tensor| tensor.dtype.is_some_and(DType::is_float));
+    kernel.inputs.is_empty()
+        && has_floats
+        && !is_generated
+        && kernel.bytes >= Some(FEWEST_EXPANDED_BYTES)
+}
+
 fn distinct<'n>(lists: impl Iterator<Item = &'n Vec<String>>) -> Vec<String> {
     let mut seen = std::collections::HashSet::new();
     lists.flatten().filter(|node| seen.insert(*node)).cloned().collect()
@@ -147,6 +162,7 @@ pub(super) fn analyse(steps: &[ListedStep], quantized: &[&str]) -> (Vec<Kernel>,
             is_dequantized_first(kernel, quantized)
         }),
         finding(FindingKind::OnlyMoves, &|_, kernel| kernel.kind == KernelKind::Movement),
+        finding(FindingKind::ExpandedWeights, &|_, kernel| expands_weights(kernel)),
     ];
     findings.retain(|finding| finding.count > 0);
     (kernels, findings)

@@ -129,6 +129,8 @@ pub enum KernelKind {
     Matmul,
     /// A softmax outside a fused attention.
     Softmax,
+    /// A layer, group or RMS normalization, or the part of one that takes the mean.
+    Normalization,
     /// Nothing but copies, transposes and casts.
     Movement,
     /// Anything else, or unknown.
@@ -159,7 +161,9 @@ pub struct Finding {
 }
 
 /// What costs speed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::Display)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display, strum::VariantArray,
+)]
 #[serde(rename_all = "snake_case")]
 pub enum FindingKind {
     /// The GPU is idle meanwhile, and the engine cannot be a CUDA graph.
@@ -177,6 +181,19 @@ pub enum FindingKind {
     /// They cost a launch and memory traffic, and compute nothing.
     #[strum(to_string = "Kernels that only move or cast data")]
     OnlyMoves,
+    /// Each run writes them as floats and reads them again, which is slower than storing floats.
+    #[strum(to_string = "Weights that are expanded on every run")]
+    ExpandedWeights,
+    /// The count is that of the copies.
+    #[strum(to_string = "Copies of the weights, for several optimization profiles")]
+    RepeatedWeights,
+}
+
+impl FindingKind {
+    /// As in JSON.
+    pub fn name(self) -> String {
+        serde_json::json!(self).as_str().unwrap_or_default().into()
+    }
 }
 
 /// The sums over all engines. A `bench` baseline stores them.

@@ -21,6 +21,8 @@ fn it_builds_what_build_does_with_the_same_settings() {
         (format!("{range} --explicitBatch"), "--shape in:0=1x8:2x8:4x8 --precision tf32"),
         ("--noTF32 --shapes=in:0:3x8 --buildOnly".into(), "--dim n=3"),
         ("--noTF32 --optShapes=in:0:3x8 --fp16".into(), "--dim n=3 --precision fp16"),
+        ("--noTF32 --maxShapes=in:0:3x8 --cpuOnly".into(), "--dim n=3"),
+        ("--noTF32 --minShapes=in:0:1x8 --maxShapes=in:0:4x8".into(), "--dim n=1:4:4"),
         ("--noTF32 --bf16".into(), "--dim n=1 --precision bf16"),
         ("--noTF32 --memPoolSize=workspace:1G".into(), "--dim n=1 --workspace 1024"),
         (
@@ -42,8 +44,8 @@ fn it_builds_what_build_does_with_the_same_settings() {
             "{theirs}"
         );
     }
-    // Seven engines, and a check of each 16-bit type.
-    assert_eq!(folder.path("cache/trtforge").read_dir().unwrap().count(), 9);
+    // Eight engines, and a check of each 16-bit type.
+    assert_eq!(folder.path("cache/trtforge").read_dir().unwrap().count(), 10);
     assert!(folder.run(&format!("{BUILD} --verbose")).succeeds().stderr.contains("DEBUG"));
 }
 
@@ -75,7 +77,6 @@ fn what_cannot_be_honoured_is_an_error() {
     }
     for (options, cause) in [
         ("--shapes=other:1x8", "a shape is given for `other`"),
-        ("--minShapes=in:0:1x8", "needs --optShapes"),
         ("--optShapes=in:0:1x8 --optShapes=in:0:2x8", "once for each --profile"),
         ("--shapes=in:0:1x9", "axis 1 is fixed at 8"),
     ] {
@@ -167,4 +168,18 @@ fn it_recommends_only_options_that_it_takes() {
             assert!(is_taken(option), "{option} in: {text}");
         }
     }
+}
+
+#[test]
+#[ignore = "needs TensorRT; run `cargo xtask test`"]
+fn with_no_gpu_the_layers_are_those_of_the_builders_log() {
+    let folder = folder();
+    let mut command = folder
+        .command(&format!("{BUILD} --shapes=in:0:3x8 --dumpLayerInfo --exportLayerInfo=layers"));
+    let printed =
+        crate::support::Finished::of(command.env("CUDA_VISIBLE_DEVICES", "")).succeeds().stdout;
+    assert!(printed.contains("float32[3, 8] -> float32[3, 2]"), "{printed}");
+    let file: serde_json::Value = serde_json::from_slice(&folder.read("layers")).unwrap();
+    assert_eq!(file["Layers"][0]["Metadata"], "[ONNX Layer: y]");
+    assert_eq!(file["Bindings"], serde_json::json!(["in:0", "y"]));
 }

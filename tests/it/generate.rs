@@ -186,7 +186,7 @@ fn no_kernel_of_the_decode_step_copies_a_cache() {
 fn a_stored_decoder_of_format_2_opens() {
     let path = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/it/data/decoder-format-2.onnx");
     let artifact = trtforge::Artifact::load(path).unwrap();
-    assert_eq!(artifact.plans(), [&b"ftrt plan"[..]]);
+    assert_eq!(artifact.plans(), [&b"ftrt\xff plan"[..]]);
     assert_eq!(artifact.tokenizer().unwrap().encode_chat(&[("user", "w3")]).unwrap(), [0, 3, 9]);
     assert_eq!(artifact.generation_settings().stop_tokens, [5]);
 }

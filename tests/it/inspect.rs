@@ -1,6 +1,8 @@
 //! `trtforge inspect`, and the totals in reports and baselines.
 
 use serde_json::{Value, json};
+use trtforge::internals::sample_tensor;
+use trtforge::{DType, Tensor};
 
 use crate::fusion::block;
 use crate::support::{Finished, Folder, Onnx};
@@ -57,7 +59,7 @@ fn what_costs_speed_is_pointed_out() {
     assert!(exact["totals"]["traffic_bytes"].is_null());
 
     let half = inspected(&block("16", &[]), "--precision fp16");
-    assert_eq!(kinds(&half)[..3], ["other", "matmul", "attention"]);
+    assert_eq!(kinds(&half)[..3], ["normalization", "matmul", "attention"]);
     assert!(
         !found(&half).contains(&"unfused_attention") && !found(&half).contains(&"float32_matmul")
     );
@@ -119,4 +121,29 @@ fn a_baseline_catches_a_worse_engine() {
         "{}",
         worse.stdout
     );
+}
+
+#[test]
+#[ignore = "needs TensorRT; run `cargo xtask test`"]
+fn weights_that_are_expanded_or_stored_twice_can_be_denied() {
+    let weights = |dtype| sample_tensor(dtype, &[512, 512], 1);
+    let floats = Onnx::new("n 512", &["y = MatMul x w"]).constant("w", weights(DType::Float32));
+    // TensorRT's layers take no zero point.
+    let codes = Onnx::new("n 512", &["w = DequantizeLinear codes scale zero", "y = MatMul x w"])
+        .constant("codes", weights(DType::UInt8))
+        .constant("scale", Tensor::scalar(0.1f32))
+        .constant("zero", Tensor::scalar(3u8));
+    for (model, ranges, denied) in [
+        (&floats, "n=64", None),
+        (&floats, "n=1/2:64:64 --precision fp16", Some("Copies of the weights")),
+        (&codes, "n=64", Some("Weights that are expanded")),
+    ] {
+        let options = format!("--deny expanded_weights,repeated_weights --dim {ranges}");
+        let finished = Folder::with(model).run(&format!("inspect model.onnx {options}"));
+        assert_eq!(finished.status, Some(denied.map_or(0, |_| 4)), "{ranges}: {}", finished.stdout);
+        assert!(
+            finished.stdout.starts_with("Total: ")
+                && finished.stderr.contains(denied.unwrap_or(""))
+        );
+    }
 }

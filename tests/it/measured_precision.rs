@@ -175,7 +175,12 @@ fn what_a_reader_needs_reaches_back_through_matmuls_tables_and_sums() {
     );
     assert!(float16_layers(&after_two(&["t = Tanh b", "y = Atanh t"])).is_empty());
     assert!(float16_layers(&after_two(&["s = Mul b 50", "y = Sin s"])).is_empty());
-    let logarithm = float16_layers(&after_two(&["p = Softmax b", "m = ReduceMean p", "y = Log m"]));
+    let logarithm = float16_layers(&weighted(&[
+        "a = MatMul x w",
+        "p = Softmax a",
+        "m = ReduceMean p",
+        "y = Log m",
+    ]));
     assert!(!logarithm.is_empty() && !logarithm.iter().any(|line| line.contains("SoftMax")));
 
     let table = Tensor::vector((0..5000u16).map(f32::from).collect());

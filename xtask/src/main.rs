@@ -106,8 +106,9 @@ fn test_material() -> Result<(Environment, PathBuf)> {
 }
 
 fn test(filter: Option<String>) -> Result<()> {
-    let (python, cases) = test_material()?;
-    let artifacts = Artifacts::of(cargo().args(["test", "--workspace"]))?;
+    let (material, artifacts) =
+        beside(test_material, || Artifacts::of(cargo().args(["test", "--workspace"])));
+    let ((python, cases), artifacts) = (material?, artifacts?);
     let stand_in = stand_in::compile(&python, artifacts.file("stand_in_network")?)?;
     // The tests that need these wheels, cases and libraries are ignored by a plain `cargo test`.
     let mut tests = cargo();
@@ -117,11 +118,23 @@ fn test(filter: Option<String>) -> Result<()> {
     gpu_checks.envs(
         ["LD_LIBRARY_PATH", "TRTFORGE_LIBRARY_PATH"].map(|name| (name, stand_in.join("rtx"))),
     );
-    let outcomes = [tests, gpu_checks].map(|mut command| {
-        let material = [("TRTFORGE_TEST_CASES", &cases), ("TRTFORGE_STAND_IN", &stand_in)];
-        run(python.activate(&mut command).envs(material))
-    });
-    outcomes.into_iter().chain([wheel::test(&python, &stand_in, filter.as_deref())]).collect()
+    let in_rust = || {
+        [tests, gpu_checks].map(|mut command| {
+            let material = [("TRTFORGE_TEST_CASES", &cases), ("TRTFORGE_STAND_IN", &stand_in)];
+            run(python.activate(&mut command).envs(material))
+        })
+    };
+    let (of_wheel, outcomes) =
+        beside(|| wheel::test(&python, &stand_in, filter.as_deref()), in_rust);
+    outcomes.into_iter().chain([of_wheel]).collect()
+}
+
+/// Does both at once, since pip and pytest use only one core.
+fn beside<A: Send, B>(first: impl FnOnce() -> A + Send, second: impl FnOnce() -> B) -> (A, B) {
+    std::thread::scope(|scope| {
+        let (first, second) = (scope.spawn(first), second());
+        (first.join().expect("it does not panic"), second)
+    })
 }
 
 fn lint() -> Result<()> {

@@ -1,5 +1,6 @@
 //! ONNX Runtime's attention operators.
 
+use super::quantized::integer_matmul;
 use crate::common::attention::{Attention, append_to_past, merge_heads, rotate, split_heads};
 use crate::onnx::slice::split_into;
 use crate::prelude::*;
@@ -15,15 +16,12 @@ fn attend(
     op: &Op,
     b: &Builder,
     [queries, keys, values]: [&Value; 3],
-    mask: Option<Value>,
+    [mask, bias]: [Option<Value>; 2],
     first_position: Dim,
 ) -> Result<Value> {
     let ([batch, _, tokens, _], key_count) = (queries.dims()?, &keys.shape()[2]);
-    let mut attention = Attention {
-        scale: scale(op)?,
-        biases: op.optional_input(5).into_iter().collect(),
-        ..Attention::default()
-    };
+    let mut attention =
+        Attention { scale: scale(op)?, biases: bias.into_iter().collect(), ..Attention::default() };
     let filter =
         Value::number(queries.dtype(), op.attribute_or("mask_filter_value", -10000f32)?.into());
     if let Some(mask) = mask {
@@ -51,14 +49,29 @@ fn attend(
 }
 
 fn attention(op: &Op, b: &Builder) -> Result<[Value; 2]> {
+    let product = b.matmul(&op.input(0)?, &op.input(1)?)?;
+    self_attention(op, b, product, [3, 4, 5].map(|at| op.optional_input(at)))
+}
+
+fn quantized_attention(op: &Op, b: &Builder) -> Result<[Value; 2]> {
+    let product = integer_matmul(op, b, [3, 4], [6, 7])?;
+    self_attention(op, b, product, [op.optional_input(5), op.optional_input(8), None])
+}
+
+/// `product` has the queries, keys and values without their bias.
+fn self_attention(
+    op: &Op,
+    b: &Builder,
+    product: Value,
+    [mask, past, bias]: [Option<Value>; 3],
+) -> Result<[Value; 2]> {
     for name in ["do_rotary", "past_present_share_buffer"] {
         if op.attribute_or(name, false)? {
             decline!("attribute `{name}` is set; optimize the model without that fusion");
         }
     }
     op.ignore(&["rotary_embedding_dim"]);
-    let projected =
-        super::fused::add_optional_input(op, b, b.matmul(&op.input(0)?, &op.input(1)?)?, 2)?;
+    let projected = super::fused::add_optional_input(op, b, product, 2)?;
     let sizes = match op.optional_attribute::<Vec<usize>>("qkv_hidden_sizes")? {
         Some(sizes) => sizes.into_iter().map(Dim::from).collect(),
         None => vec![projected.dims::<3>()?[2].floor_div(3); 3],
@@ -67,7 +80,7 @@ fn attention(op: &Op, b: &Builder) -> Result<[Value; 2]> {
     else {
         invalid!("`qkv_hidden_sizes` must have three elements")
     };
-    let (heads, past) = (op.attribute("num_heads")?, op.optional_input(4));
+    let heads = op.attribute("num_heads")?;
     let extended = |x: &Value, part: usize| {
         append_to_past(
             b,
@@ -81,7 +94,7 @@ fn attention(op: &Op, b: &Builder) -> Result<[Value; 2]> {
         op,
         b,
         [&queries, &keys, &values],
-        op.optional_input(3),
+        [mask, bias],
         &keys.shape()[2] - &queries.shape()[2],
     )?;
     Ok([result, if op.wants_output(1) { b.stack(&[keys, values], 0)? } else { keys }])
@@ -112,7 +125,13 @@ fn multi_head_attention(op: &Op, b: &Builder) -> Result<[Value; 3]> {
     let (keys, values) =
         (append_to_past(b, past, key?)?, append_to_past(b, op.optional_input(7), value?)?);
     Ok([
-        attend(op, b, [&query?, &keys, &values], op.optional_input(4), first_position)?,
+        attend(
+            op,
+            b,
+            [&query?, &keys, &values],
+            [4, 5].map(|at| op.optional_input(at)),
+            first_position,
+        )?,
         keys,
         values,
     ])
@@ -238,8 +257,37 @@ fn rotary_embedding(op: &Op, b: &Builder) -> Result<Value> {
     if x.rank() == 3 { merge_heads(b, &turned) } else { Ok(turned) }
 }
 
+/// T5's bias for each head and pair of positions, by the bucket of their distance.
+fn relative_position_bias(op: &Op, b: &Builder) -> Result<Value> {
+    let [table, queries, keys] = op.inputs()?;
+    let ([count, heads], furthest) = (table.dims()?, op.attribute::<usize>("max_distance")? as i64);
+    let both_ways = op.attribute_or("is_bidirectional", false)?;
+    let buckets = count.fixed().unwrap_or(0) / (1 + i64::from(both_ways));
+    let exact = buckets / 2;
+    require!(
+        (1..furthest).contains(&exact) && furthest <= 1 << 20,
+        "the table {table} does not suit a `max_distance` of {furthest}"
+    );
+    let bucket = |offset: i64| {
+        let distance = if both_ways { offset.abs() } else { (-offset).max(0) };
+        let share = (distance as f32 / exact as f32).ln() / (furthest as f32 / exact as f32).ln();
+        let far = (exact + (share * (buckets - exact) as f32).max(0.0) as i64).min(buckets - 1);
+        (if distance < exact { distance } else { far })
+            + if both_ways && offset > 0 { buckets } else { 0 }
+    };
+    let [queries, keys] =
+        [queries, keys].map(|length| b.iota(b.element(&length)?.max(0), DType::Int64));
+    let offsets = b.clamp(&b.sub(keys?, b.unsqueeze(&queries?, &[1])?)?, -furthest, furthest)?;
+    // The table is stored by columns.
+    let buckets = Tensor::vector((-furthest..=furthest).map(bucket).collect());
+    let by_offset = b.gather(&b.reshape(&table, &[1.into(), heads, count])?, &buckets.into(), 2)?;
+    b.gather(&by_offset, &b.add(offsets, furthest)?, 2)
+}
+
 pub fn table() -> Vec<Converter> {
     vec![
+        row("com.microsoft::QAttention", 1.., quantized_attention),
+        row("com.microsoft::RelativePositionBias", 1.., relative_position_bias),
         row("com.microsoft::Attention", 1.., attention),
         row("com.microsoft::GroupQueryAttention", 1.., group_query_attention),
         row("com.microsoft::MultiHeadAttention", 1.., multi_head_attention),

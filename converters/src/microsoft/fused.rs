@@ -1,8 +1,11 @@
 //! Fused operators, each equivalent to a few standard ONNX operators.
 
 use trtforge_layers::ActivationType::{GeluErf, GeluTanh};
+use trtforge_registry::Call;
 
+use crate::common::quantization::Quantization;
 use crate::onnx::activation::swish;
+use crate::onnx::linear::gemm;
 use crate::onnx::normalization::{inverse_root_mean_square, normalize, statistics};
 use crate::prelude::*;
 
@@ -35,8 +38,69 @@ fn fused_matmul(op: &Op, b: &Builder) -> Result<Value> {
     b.mul(b.matmul_transposed(&x, transpose_x, &y, transpose_y)?, op.attribute_or("alpha", 1f32)?)
 }
 
+/// Applies the operator that the attribute `activation` names, with its alpha, beta and gamma.
+pub(super) fn activated(
+    op: &Op,
+    b: &Builder,
+    x: &Value,
+    parameters: [Option<f32>; 3],
+) -> Result<Value> {
+    match (op.optional_attribute("activation")?, parameters) {
+        (None, _) => Ok(x.clone()),
+        (Some("Clip"), [Some(low), Some(high), _]) => b.clamp(x, low, high),
+        (Some(name), _) => {
+            let given = ["alpha", "beta", "gamma"]
+                .into_iter()
+                .zip(parameters)
+                .filter_map(|(name, value)| Some((name, value?)));
+            let call =
+                given.fold(Call::new(name, [x]), |call, (name, value)| call.with(name, value));
+            let is_unary = trtforge_graph::OpKind::named(name)
+                .derives_from(trtforge_graph::OpKind::named("Unary"));
+            if !is_unary {
+                decline!("attribute `activation` is `{name}`, which is not supported");
+            }
+            Ok(op.apply(call)?.swap_remove(0))
+        }
+    }
+}
+
+fn with_activation(
+    product: fn(&Op, &Builder) -> Result<Value>,
+) -> impl Fn(&Op, &Builder) -> Result<Value> {
+    move |op, b| {
+        let parameter = |name: &str| op.optional_attribute(&format!("activation_{name}"));
+        activated(
+            op,
+            b,
+            &product(op, b)?,
+            [parameter("alpha")?, parameter("beta")?, parameter("gamma")?],
+        )
+    }
+}
+
+/// The softmax is over all axes from `axis` on.
+fn bias_softmax(op: &Op, b: &Builder) -> Result<Value> {
+    op.ignore(&["is_inner_broadcast"]);
+    let sum = b.add(op.input(0)?, op.input(1)?)?;
+    let axis = op.axis_or("axis", 1, sum.rank())?;
+    b.reshape(&b.softmax(&b.merge_axes(&sum, axis..sum.rank())?, axis)?, sum.shape())
+}
+
 pub fn table() -> Vec<Converter> {
     vec![
+        row("com.microsoft::BiasAdd", 1.., |op, b| {
+            b.add(b.add(op.input(0)?, op.input(1)?)?, op.input(2)?)
+        }),
+        row("com.microsoft::BiasSoftmax", 1.., bias_softmax),
+        row("com.microsoft::FusedGemm", 1.., with_activation(gemm)),
+        row("com.microsoft::FusedMatMulActivation", 1.., with_activation(fused_matmul)),
+        row("com.microsoft::GemmFastGelu", 1.., |op, b| {
+            b.activation(
+                GeluTanh,
+                &add_optional_input(op, b, b.matmul(&op.input(0)?, &op.input(1)?)?, 2)?,
+            )
+        }),
         row("com.microsoft::BiasGelu com.microsoft::Gelu", 1.., gelu(GeluErf)),
         row("com.microsoft::BiasSplitGelu", 1.., bias_split_gelu),
         row("com.microsoft::FastGelu", 1.., gelu(GeluTanh)),
@@ -82,14 +146,28 @@ fn skip_simplified_layer_normalization(op: &Op, b: &Builder) -> Result<[Option<V
     ])
 }
 
-fn embed_layer_normalization(op: &Op, b: &Builder) -> Result<[Value; 3]> {
+/// If it `is_quantized`, the scale and the zero point of an input come 6 and 11 places after it.
+fn embed_layer_normalization(op: &Op, b: &Builder, is_quantized: bool) -> Result<[Value; 3]> {
     let ids = op.input(0)?;
     let [batch, tokens] = ids.dims()?;
-    let positions = op.optional_input(8).map_or_else(|| b.iota(tokens, DType::Int32), Ok)?;
+    let weights = |index: usize| match is_quantized {
+        true => {
+            let quantization = Quantization {
+                scale: op.input(index + 6)?,
+                ..Quantization::unscaled(op.optional_input(index + 11), 0)
+            };
+            quantization.dequantize(b, &op.input(index)?, DType::Float32)
+        }
+        false => op.input(index),
+    };
+    let positions = op
+        .optional_input(8)
+        .filter(|_| !is_quantized)
+        .map_or_else(|| b.iota(tokens, DType::Int32), Ok)?;
     let mut sum =
-        b.add(b.gather(&op.input(2)?, &ids, 0)?, b.gather(&op.input(3)?, &positions, 0)?)?;
-    if let (Some(segments), Some(table)) = (op.optional_input(1), op.optional_input(4)) {
-        sum = b.add(sum, b.gather(&table, &segments, 0)?)?;
+        b.add(b.gather(&weights(2)?, &ids, 0)?, b.gather(&weights(3)?, &positions, 0)?)?;
+    if let (Some(segments), Some(_)) = (op.optional_input(1), op.optional_input(4)) {
+        sum = b.add(sum, b.gather(&weights(4)?, &segments, 0)?)?;
     }
     // `mask_index_type` only tells shape inference whether there is a second output.
     op.ignore(&["mask_index_type"]);
@@ -103,8 +181,8 @@ fn embed_layer_normalization(op: &Op, b: &Builder) -> Result<[Value; 3]> {
         normalize(
             b,
             &sum,
-            &op.input(5)?,
-            Some(&op.input(6)?),
+            &weights(5)?,
+            Some(&weights(6)?),
             &[2],
             op.attribute_or("epsilon", DEFAULT_EPSILON)?,
         )?,
@@ -115,7 +193,12 @@ fn embed_layer_normalization(op: &Op, b: &Builder) -> Result<[Value; 3]> {
 
 pub fn normalizations() -> Vec<Converter> {
     vec![
-        row("com.microsoft::EmbedLayerNormalization", 1.., embed_layer_normalization),
+        row("com.microsoft::EmbedLayerNormalization", 1.., |op, b| {
+            embed_layer_normalization(op, b, false)
+        }),
+        row("com.microsoft::QEmbedLayerNormalization", 1.., |op, b| {
+            embed_layer_normalization(op, b, true)
+        }),
         row("com.microsoft::SkipLayerNormalization", 1.., skip_layer_normalization),
         row(
             "com.microsoft::SkipSimplifiedLayerNormalization",

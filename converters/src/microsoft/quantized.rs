@@ -8,29 +8,58 @@ use crate::onnx::pooling::average;
 use crate::onnx::quantize::{dequantize_linear, quantize_linear, requantize};
 use crate::prelude::*;
 
-/// Reinterprets the bytes of a packed constant input as a matrix of `dtype` with `rows` rows,
-/// without copying.
-fn unpacked(op: &Op, index: usize, name: &str, dtype: DType, rows: usize) -> Result<Value> {
-    let Some(packed) = op.constant_input(index, name)? else {
-        invalid!("input `{name}` is missing")
-    };
+/// Reinterprets packed bytes as a matrix of `dtype` with `rows` rows, without copying.
+pub(super) fn unpacked(packed: &Tensor, dtype: DType, rows: usize) -> Result<Value> {
     let shape =
         vec![rows, (packed.bytes().len() * 8 / dtype.bits()).checked_div(rows).unwrap_or(0)];
     match Tensor::from_bytes(dtype, shape, packed.bytes().clone()) {
         Ok(codes) => Ok(codes.into()),
-        Err(error) => invalid!("input `{name}`: {error}"),
+        Err(error) => invalid!("its packed input does not have {rows} rows: {error}"),
     }
+}
+
+fn packed_input(op: &Op, index: usize, name: &str) -> Result<Tensor> {
+    op.constant_input(index, name)?.map_or_else(|| invalid!("input `{name}` is missing"), Ok)
+}
+
+pub(super) fn unsigned_type(bits: i64) -> Result<DType> {
+    match bits {
+        2 => Ok(DType::UInt2),
+        4 => Ok(DType::UInt4),
+        8 => Ok(DType::UInt8),
+        _ => decline!("its weights have {bits} bits; quantize to 2, 4 or 8"),
+    }
+}
+
+/// Sorts the columns of `x` and of the codes by their block, which GPTQ's activation order scatters.
+fn sorted_by_block(
+    b: &Builder,
+    [x, codes]: [&Value; 2],
+    blocks: &[i64],
+    block_size: usize,
+) -> Result<[Value; 2]> {
+    let mut order = Vec::from_iter(0..blocks.len());
+    order.sort_by_key(|&column| blocks[column]);
+    let matrix = codes.constant().expect("they were unpacked");
+    let width = matrix.shape()[1];
+    if blocks.len() > width
+        || order.iter().enumerate().any(|(at, &column)| blocks[column] != (at / block_size) as i64)
+    {
+        decline!("input `g_idx` does not put {block_size} columns into each block");
+    }
+    let numbers = matrix.cast(DType::UInt8);
+    let columns = || order.iter().copied().chain(order.len()..width);
+    let sorted =
+        numbers.bytes().chunks(width.max(1)).flat_map(|row| columns().map(|column| row[column]));
+    let sorted = Tensor::new(matrix.shape(), sorted.collect()).cast(matrix.dtype());
+    let order = Tensor::vector(order.iter().map(|&column| column as i64).collect());
+    Ok([b.gather(x, &order.into(), resolve_axis(-1, x.rank())?)?, sorted.into()])
 }
 
 fn matmul_n_bits(op: &Op, b: &Builder) -> Result<Value> {
     let (x, depth, columns, block_size): (_, usize, usize, usize) =
         (op.input(0)?, op.attribute("K")?, op.attribute("N")?, op.attribute("block_size")?);
-    let dtype = match op.attribute_or("bits", 4i64)? {
-        2 => DType::UInt2,
-        4 => DType::UInt4,
-        8 => DType::UInt8,
-        bits => decline!("attribute `bits` is {bits}; quantize to 2, 4 or 8"),
-    };
+    let dtype = unsigned_type(op.attribute_or("bits", 4)?)?;
     if op.attribute_or("weight_prepacked", false)? {
         decline!("attribute `weight_prepacked` is set; save the model without prepacking");
     }
@@ -43,7 +72,10 @@ fn matmul_n_bits(op: &Op, b: &Builder) -> Result<Value> {
         None => Value::number(dtype, f64::from(1 << (dtype.bits() - 1))),
         Some(floats) if floats.dtype().is_float() => b.reshape(&floats, &blocks)?,
         Some(_) => b.slice(
-            &b.cast(&unpacked(op, 3, "zero_points", dtype, columns)?, DType::Float32)?,
+            &b.cast(
+                &unpacked(&packed_input(op, 3, "zero_points")?, dtype, columns)?,
+                DType::Float32,
+            )?,
             1,
             Span::new(0, &blocks[1]),
         )?,
@@ -54,7 +86,14 @@ fn matmul_n_bits(op: &Op, b: &Builder) -> Result<Value> {
         axis: 1,
         block_size,
     };
-    let weights = quantization.dequantize(b, &unpacked(op, 1, "B", dtype, columns)?, x.dtype())?;
+    let codes = unpacked(&packed_input(op, 1, "B")?, dtype, columns)?;
+    let [x, codes] = match op.constant_input(4, "g_idx")?.as_ref().map(Tensor::to_i64) {
+        Some(blocks) => {
+            sorted_by_block(b, [&x, &codes], &blocks[..depth.min(blocks.len())], block_size)?
+        }
+        None => [x, codes],
+    };
+    let weights = quantization.dequantize(b, &codes, x.dtype())?;
     add_optional_input(
         op,
         b,
@@ -78,19 +117,25 @@ fn dynamic_quantize_matmul(op: &Op, b: &Builder) -> Result<Value> {
     add_optional_input(op, b, product, 4)
 }
 
-fn matmul_integer_to_float(op: &Op, b: &Builder) -> Result<Value> {
-    let [x, weights, x_scale, weights_scale] = op.inputs()?;
-    let dtype = x_scale.dtype();
-    let quantization = |scale, index, axis| Quantization {
-        scale,
-        ..Quantization::unscaled(op.optional_input(index), axis)
+/// The product of the first two inputs in floats. Their scales and zero points are the inputs at these places.
+pub(super) fn integer_matmul(
+    op: &Op,
+    b: &Builder,
+    scales: [usize; 2],
+    zero_points: [usize; 2],
+) -> Result<Value> {
+    let ([x, weights], dtype) = (op.inputs()?, op.input(scales[0])?.dtype());
+    let quantization = |at: usize| -> Result<_> {
+        Ok(Quantization {
+            scale: op.input(scales[at])?,
+            ..Quantization::unscaled(op.optional_input(zero_points[at]), at as i64 - 2)
+        })
     };
-    let product = scaled_matmul(
-        b,
-        (&x, &quantization(x_scale, 4, -2)),
-        (&weights, &quantization(weights_scale, 5, -1)),
-    )?;
-    add_optional_input(op, b, b.cast(&product, dtype)?, 6)
+    b.cast(&scaled_matmul(b, (&x, &quantization(0)?), (&weights, &quantization(1)?))?, dtype)
+}
+
+fn matmul_integer_to_float(op: &Op, b: &Builder) -> Result<Value> {
+    add_optional_input(op, b, integer_matmul(op, b, [2, 3], [4, 5])?, 6)
 }
 
 fn gemm(op: &Op, b: &Builder) -> Result<Value> {

@@ -102,7 +102,7 @@ fn tensor_scatter(op: &Op, b: &Builder) -> Result<Value> {
     b.scatter_elements(&cache, &b.expand(&places, update.shape())?, &update, axis)
 }
 
-fn linear_attention(op: &Op, b: &Builder) -> Result<[Option<Value>; 3]> {
+pub(crate) fn linear_attention(op: &Op, b: &Builder) -> Result<[Option<Value>; 3]> {
     let rules = [
         ("gated_delta", (true, true)),
         ("linear", (false, false)),
@@ -176,7 +176,7 @@ fn linear_attention(op: &Op, b: &Builder) -> Result<[Option<Value>; 3]> {
     ])
 }
 
-fn causal_conv_with_state(op: &Op, b: &Builder) -> Result<[Value; 2]> {
+pub(crate) fn causal_conv_with_state(op: &Op, b: &Builder) -> Result<[Value; 2]> {
     let ([x, kernel], dilation) = (op.inputs()?, op.attribute_or("dilation", 1usize)?);
     let ([_, _, length], Some(&[channels, _, size])) =
         (x.dims()?, kernel.ty().fixed_shape().as_deref())

@@ -7,7 +7,12 @@ use crate::prelude::*;
 const ROUNDINGS: [(&str, f64); 3] =
     [("up", 1.0 + f32::EPSILON as f64), ("nearest", 1.5), ("down", 2.0)];
 
-fn to_power_of_two(b: &Builder, x: &Value, rounds_up_from: f64, saturate: bool) -> Result<Value> {
+pub(crate) fn to_power_of_two(
+    b: &Builder,
+    x: &Value,
+    rounds_up_from: f64,
+    saturate: bool,
+) -> Result<Value> {
     let (x, [least, greatest]) =
         (b.abs(&b.cast(x, DType::Float32)?)?, [-127, 127].map(|exponent| 2f64.powi(exponent)));
     let [below, _] = b.power_below(&x, -127..=127)?;

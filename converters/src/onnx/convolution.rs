@@ -6,7 +6,7 @@ use super::window::{kernel_window, padding_of, unpadded, with_padding};
 use crate::prelude::*;
 
 /// Reads a convolution's attributes and applies it.
-pub(super) fn convolve(
+pub(crate) fn convolve(
     op: &Op,
     b: &Builder,
     x: &Value,

@@ -5,21 +5,22 @@
 //! the converter does not read, a node that sets it is declined.
 
 pub(crate) mod activation;
-mod attention;
+pub(crate) mod attention;
 mod binary;
 mod bitwise;
-mod cast;
+pub(crate) mod cast;
 mod classical;
 mod control;
-mod convolution;
+pub(crate) mod convolution;
 mod detection;
 mod einsum;
+mod elimination;
 mod filter;
 mod fourier;
 mod gather;
 mod generate;
 mod grid_taps;
-mod linear;
+pub(crate) mod linear;
 mod loops;
 mod loss;
 pub(crate) mod normalization;
@@ -27,7 +28,7 @@ pub(crate) mod pooling;
 pub(crate) mod quantize;
 mod random;
 mod rearrange;
-mod recurrent;
+pub(crate) mod recurrent;
 mod reduce;
 pub(crate) mod regions;
 mod resize;
@@ -60,6 +61,7 @@ pub(crate) const FAMILIES: &[Family] = &[
     Family { path: &["Reduction"], table: scan::table },
     Family { path: &["Normalization"], table: normalization::table },
     Family { path: &["Linear"], table: linear::table },
+    Family { path: &["Linear"], table: elimination::table },
     Family { path: &["Spatial", "Convolution"], table: convolution::table },
     Family { path: &["Spatial", "Pooling"], table: pooling::table },
     Family { path: &["Spatial", "Sampling"], table: resize::table },

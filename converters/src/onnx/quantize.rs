@@ -81,10 +81,9 @@ fn conv_integer(op: &Op, b: &Builder) -> Result<Value> {
     )
 }
 
-fn qlinear_conv(op: &Op, b: &Builder) -> Result<Value> {
-    let (x, input, filters) =
-        (op.input(0)?, Quantization::at(op, 1, 1)?, Quantization::at(op, 4, 0)?);
-    let mut product = centred_convolution(op, b, (&x, &input), (&op.input(3)?, &filters))?;
+pub(crate) fn quantized_convolution(op: &Op, b: &Builder, x: &Value) -> Result<Value> {
+    let (input, filters) = (Quantization::at(op, 1, 1)?, Quantization::at(op, 4, 0)?);
+    let mut product = centred_convolution(op, b, (x, &input), (&op.input(3)?, &filters))?;
     if let Some(bias) = op.optional_input(8) {
         product = b.add(&product, b.along(&bias, 1, product.rank())?)?;
     }
@@ -95,7 +94,7 @@ pub fn table() -> Vec<Converter> {
     vec![
         row("DequantizeLinear", 10.., dequantize_linear),
         row("DynamicQuantizeLinear", 11.., dynamic_quantize_linear),
-        row("QLinearConv", 10.., qlinear_conv),
+        row("QLinearConv", 10.., |op, b| quantized_convolution(op, b, &op.input(0)?)),
         row("QLinearMatMul", 10.., qlinear_matmul),
         row("QuantizeLinear", 10.., quantize_linear),
     ]

@@ -3,6 +3,7 @@
 use trtforge_layers::ActivationType::*;
 use trtforge_layers::TripLimit;
 
+use crate::common::quantization::Quantization;
 use crate::prelude::*;
 
 /// An activation with its alpha and beta. `None` is Affine: `alpha * x + beta`.
@@ -62,6 +63,7 @@ struct Cell<'a> {
     functions: &'a [Function],
     /// The recurrence weights `[gates * hidden, hidden]`, and their bias.
     recurrent: [Value; 2],
+    is_quantized: bool,
 }
 
 impl Cell<'_> {
@@ -84,7 +86,16 @@ impl Cell<'_> {
     }
 
     fn project(&self, state: &Value, [weights, bias]: &[Value; 2]) -> Result<Value> {
-        self.b.add(self.b.matmul_transposed(state, false, weights, true)?, bias)
+        let (b, mut state) = (self.b, state.clone());
+        if self.is_quantized {
+            let fitted = Quantization::fitted_to(b, &state)?;
+            state = fitted.dequantize(
+                b,
+                &fitted.quantize(b, &state, DType::UInt8, true)?,
+                state.dtype(),
+            )?;
+        }
+        b.add(b.matmul_transposed(&state, false, weights, true)?, bias)
     }
 }
 
@@ -181,10 +192,34 @@ fn run(
     Ok(outputs)
 }
 
+/// Input `index` as `[directions, gates * hidden, inputs]`. ONNX Runtime's quantized ones are transposed.
+fn weights_at(op: &Op, b: &Builder, index: usize, is_quantized: bool) -> Result<Value> {
+    let codes = op.input(index)?;
+    if !is_quantized {
+        return Ok(codes);
+    }
+    let [directions, ..] = codes.dims::<3>()?;
+    let by_column = |at: usize| {
+        let parameter = op.input(6 + 2 * index + at)?;
+        b.reshape(
+            &parameter,
+            &[directions.clone(), 1.into(), parameter.volume().floor_div(&directions)],
+        )
+    };
+    let quantization = Quantization {
+        scale: by_column(0)?,
+        zero_point: Some(by_column(1)?),
+        axis: 2,
+        block_size: 0,
+    };
+    b.transpose(&quantization.dequantize(b, &codes, DType::Float32)?, &[0, 2, 1])
+}
+
 fn recurrent(
     step: Step,
     default_functions: &'static [&str],
     state_count: usize,
+    is_quantized: bool,
 ) -> impl Fn(&Op, &Builder) -> Result<Vec<Value>> {
     move |op, b| {
         let reversals = op.choice::<&[bool]>(
@@ -194,7 +229,11 @@ fn recurrent(
         let (functions, is_batch_first) =
             (functions(op, default_functions, reversals.len())?, op.attribute_or("layout", false)?);
         let batch_second = |x: Value| if is_batch_first { b.move_axis(&x, 0, 1) } else { Ok(x) };
-        let (x, weights, recurrences) = (batch_second(op.input(0)?)?, op.input(1)?, op.input(2)?);
+        let (x, weights, recurrences) = (
+            batch_second(op.input(0)?)?,
+            weights_at(op, b, 1, is_quantized)?,
+            weights_at(op, b, 2, is_quantized)?,
+        );
         let ([_, batch, _], [_, rows, hidden]) = (x.dims()?, recurrences.dims()?);
         require!(
             op.optional_attribute::<i64>("hidden_size")?
@@ -226,6 +265,7 @@ fn recurrent(
                 direction,
                 functions: &functions[direction * default_functions.len()..],
                 recurrent: [for_direction(&recurrences)?, recurrent_bias],
+                is_quantized,
             };
             // The inputs of all steps are projected at once, before the loop.
             let inputs = cell.project(&x, &[for_direction(&weights)?, input_bias])?;
@@ -252,8 +292,16 @@ fn recurrent(
 
 pub fn table() -> Vec<Converter> {
     vec![
-        row("GRU", 7.., recurrent(gru, &["Sigmoid", "Tanh"], 1)),
-        row("LSTM", 7.., recurrent(lstm, &["Sigmoid", "Tanh", "Tanh"], 2)),
-        row("RNN", 7.., recurrent(rnn, &["Tanh"], 1)),
+        row("GRU", 7.., recurrent(gru, &["Sigmoid", "Tanh"], 1, false)),
+        row("LSTM", 7.., recurrent(lstm, &["Sigmoid", "Tanh", "Tanh"], 2, false)),
+        row("RNN", 7.., recurrent(rnn, &["Tanh"], 1, false)),
     ]
+}
+
+pub fn quantized() -> Vec<Converter> {
+    vec![row(
+        "com.microsoft::DynamicQuantizeLSTM",
+        1..,
+        recurrent(lstm, &["Sigmoid", "Tanh", "Tanh"], 2, true),
+    )]
 }

@@ -1,5 +1,7 @@
 //! Operators that write elements by index.
 
+use std::collections::HashSet;
+
 use trtforge_layers::ElementWiseOperation::{self, Max, Min, Prod, Sum};
 use trtforge_layers::ScatterMode;
 
@@ -52,8 +54,8 @@ fn reduce_into(
 
 /// Combines each row of `updates` into the row of the matrix `data` that `targets` names.
 ///
-/// TensorRT's scatter only overwrites, and is undefined for a repeated index. So the updates are
-/// sorted by target, each run with the same target is accumulated, and only the last row of each
+/// TensorRT's scatter only overwrites, and is undefined for a repeated index. Unless the targets
+/// follow from shapes, the updates are sorted by target, each run with the same target is accumulated, and only the last row of each
 /// run is written to `data`.
 fn accumulate(
     b: &Builder,
@@ -65,6 +67,23 @@ fn accumulate(
     let ([rows, _], [count]) = (data.dims()?, targets.dims()?);
     if count == 0 {
         return Ok(data.clone());
+    }
+    let strided = b.strided_indices(targets);
+    if let Some(strided) = strided.as_ref().filter(|_| operation == Sum && data.dtype().is_float())
+        && let Some(sum) = b.add_windows(data, strided, updates)?
+    {
+        return Ok(sum);
+    }
+    let has_no_repeats =
+        |known: &Tensor| known.to_i64().iter().collect::<HashSet<_>>().len() == known.len();
+    if strided.is_some_and(|strided| strided.is_distinct())
+        || targets.constant().is_some_and(has_no_repeats)
+    {
+        let results = b.binary(operation, b.gather(data, targets, 0)?.into(), updates.into())?;
+        return b.layer(
+            LayerKind::Scatter { mode: ScatterMode::Nd, axis: 0 },
+            &[data, &b.unsqueeze(targets, &[1])?, &results],
+        );
     }
     let order = b.radix_order(targets, rows.bounds().max.max(1).ilog2() as usize + 1)?;
     let targets = b.unsqueeze(&b.gather(targets, &order, 0)?, &[1])?;

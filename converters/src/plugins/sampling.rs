@@ -1,4 +1,4 @@
-//! The plugins that sample feature maps at computed places.
+//! The plugins that sample or write feature maps at computed places.
 
 use trtforge_registry::Call;
 
@@ -121,8 +121,51 @@ fn roi_align(op: &Op, s: &Standard) -> Result<Value> {
     layer.apply(op, s.b, &x, &s.b.index(&regions, 1, 0)?)
 }
 
+/// ONNX's operator, with numbers for its modes.
+fn tensorrt_roi_align(op: &Op, s: &Standard) -> Result<Value> {
+    let origin = if op.attribute_or("coordinate_transformation_mode", true)? {
+        "half_pixel"
+    } else {
+        "output_half_pixel"
+    };
+    let [x, regions, images] = op.inputs()?;
+    let call = Call::new("RoiAlign", [&x, &regions, &s.cast(&images, DType::Int64)?])
+        .with("coordinate_transformation_mode", origin)
+        .with("mode", if op.attribute_or("mode", true)? { "avg" } else { "max" })
+        .with("output_height", op.attribute_or("output_height", 1usize)?)
+        .with("output_width", op.attribute_or("output_width", 1usize)?)
+        .with("sampling_ratio", op.attribute_or("sampling_ratio", 0usize)?)
+        .with("spatial_scale", op.attribute_or("spatial_scale", 1f32)?);
+    s.one(call)
+}
+
+/// Writes the first pillars of each frame into an image. The last two of a pillar's coordinates are its row and column.
+fn pillar_scatter(op: &Op, s: &Standard) -> Result<Value> {
+    let ([pillars, places, counts], size) =
+        (op.inputs()?, op.attribute::<Vec<usize>>("dense_shape")?);
+    let ([frames, most, channels], &[height, width]) = (pillars.dims()?, &size[..]) else {
+        invalid!("attribute `dense_shape` must have two elements")
+    };
+    let (places, pixels) = (s.cast(&places, DType::Int64)?, Dim::from(height) * width);
+    let (numbers, own) = (
+        s.iota(&most, DType::Int64)?,
+        s.add(s.mul(s.index(&places, 2, 2)?, width)?, s.index(&places, 2, 3)?)?,
+    );
+    // Each unused pillar gets a spare pixel.
+    let is_used = s.less(&numbers, s.along(&s.cast(&counts, DType::Int64)?, 0, 2)?)?;
+    let targets = s.select(&is_used, own, s.add(numbers, &pixels)?)?;
+    let canvas = s.full(&[frames, channels, &pixels + most], pillars.dtype(), 0.0)?;
+    let updates = s.transpose(&pillars, &[0, 2, 1])?;
+    let targets = s.expand(&s.unsqueeze(&targets, 1)?, updates.shape())?;
+    let filled =
+        s.one(Call::new("ScatterElements", [&canvas, &targets, &updates]).with("axis", 2usize))?;
+    s.reshape_axes(&s.slice(&filled, 2, 0, pixels)?, 2..3, &[height.into(), width.into()])
+}
+
 pub fn table() -> Vec<Converter> {
     vec![
+        plugin(TENSORRT, "PillarScatterPlugin", pillar_scatter),
+        plugin(TENSORRT, "ROIAlign_TRT", tensorrt_roi_align),
         plugin(OPENMMLAB, "grid_sampler", grid_sampler),
         plugin(OPENMMLAB, "MMCVDeformConv2d", deformable_convolution(false, First::Height)),
         plugin(OPENMMLAB, "MMCVModulatedDeformConv2d", deformable_convolution(true, First::Height)),

@@ -2,14 +2,17 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use strum::VariantArray;
 
 use crate::cli::options::ModelArgs;
-use crate::cli::terminal::{say, say_json};
-use crate::cli::{Environment, Status, print};
+use crate::cli::terminal::{note, say, say_fitted, say_json, width};
+use crate::cli::{Environment, Status, kernel_table, print};
 use crate::reports::units::bytes;
 use crate::reports::{
-    DeclinedRewrite, EngineReport, Finding, InspectReport, Kernel, PartitionReport, some_of,
+    DeclinedRewrite, EngineReport, Finding, FindingKind, InspectReport, Kernel, PartitionReport,
+    some_of,
 };
 use crate::{Opened, OutputFile};
 
@@ -23,6 +26,14 @@ pub struct Args {
     /// Write a page that shows the kernels beside the model's graph
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
+    /// Exit with 4 if an engine, or a decoder's step for one token, has one of these findings
+    #[arg(long, value_name = "FINDING", value_delimiter = ',', value_parser = findings())]
+    deny: Vec<FindingKind>,
+}
+
+fn findings() -> impl TypedValueParser<Value = FindingKind> {
+    PossibleValuesParser::new(FindingKind::VARIANTS.iter().map(|kind| kind.name()))
+        .try_map(|name| serde_json::from_value(name.into()))
 }
 
 pub fn run(args: &Args, environment: &Environment) -> Result<Status> {
@@ -41,10 +52,28 @@ pub fn run(args: &Args, environment: &Environment) -> Result<Status> {
         let title = args.model.path.file_name().unwrap_or_default().to_string_lossy();
         OutputFile::write(path, &[report.to_html(&title, graph.as_ref())])?;
     }
-    if args.json { say_json(&report) } else { describe(&report) }.map(|()| Status::Done)
+    if args.json { say_json(&report) } else { describe(&report) }?;
+    let has_details = |engine: &EngineReport| {
+        engine.kernels.as_ref().is_some_and(|all| {
+            all.is_empty() || all.iter().any(|kernel| !kernel.outputs.is_empty())
+        })
+    };
+    ensure!(
+        args.deny.is_empty() || report.engines.iter().all(has_details),
+        "--deny needs the details of the engine's kernels, and they are not known"
+    );
+    let findings = report.engines.iter().flat_map(|engine| &engine.findings);
+    let denied = Vec::from_iter(findings.filter(|finding| args.deny.contains(&finding.kind)));
+    denied.iter().for_each(|finding| note(format_args!("denied: {}", finding_line(finding))));
+    Ok(if denied.is_empty() { Status::Done } else { Status::Differs })
 }
 
 fn describe(report: &InspectReport) -> Result<()> {
+    total_lines(report).iter().try_for_each(say)?;
+    if let Some(partition) = &report.partition {
+        say(partition.summary())?;
+        print::outside_lines(partition).iter().try_for_each(say)?;
+    }
     for (number, engine) in report.engines.iter().enumerate() {
         say(format_args!(
             "Engine {} of {}, for {}",
@@ -52,21 +81,31 @@ fn describe(report: &InspectReport) -> Result<()> {
             report.engines.len(),
             report.tensorrt
         ))?;
-        engine_lines(engine).iter().try_for_each(say)?;
-    }
-    if let Some((decode, prefill)) = report.decode.as_ref().zip(report.prefill.as_ref()) {
-        say("The step for a chunk of a prompt:")?;
-        kernel_lines(&prefill.kernels, &prefill.findings).iter().try_for_each(say)?;
-        for (name, step) in [("Decode", decode), ("Prefill", prefill)] {
-            step.totals.iter().try_for_each(|totals| say(format_args!("{name}: {totals}.")))?;
+        engine.findings.iter().map(finding_line).try_for_each(say_fitted)?;
+        for DeclinedRewrite { rewrite, reason, nodes } in &engine.declined {
+            say(format_args!("Could not {rewrite} at {}: {reason}", some_of(nodes)))?;
         }
-        return Ok(());
+        engine_lines(engine).iter().try_for_each(say_fitted)?;
+        list(engine.kernels.as_deref().unwrap_or_default())?;
     }
-    if let Some(partition) = &report.partition {
-        say(partition.summary())?;
-        print::outside_lines(partition).iter().try_for_each(say)?;
+    let Some(prefill) = &report.prefill else { return Ok(()) };
+    say("The step for a chunk of a prompt:")?;
+    prefill.findings.iter().map(finding_line).try_for_each(say_fitted)?;
+    list(&prefill.kernels)
+}
+
+fn list(kernels: &[Kernel]) -> Result<()> {
+    kernel_table::lines(kernels, width().is_some()).iter().try_for_each(say_fitted)
+}
+
+fn total_lines(report: &InspectReport) -> Vec<String> {
+    if let Some((decode, prefill)) = report.decode.as_ref().zip(report.prefill.as_ref()) {
+        let steps = [("Decode", decode), ("Prefill", prefill)].into_iter();
+        return steps
+            .filter_map(|(name, step)| Some(format!("{name}: {}.", step.totals?)))
+            .collect();
     }
-    let Some(totals) = report.totals else { return Ok(()) };
+    let Some(totals) = report.totals else { return Vec::new() };
     let is_dynamic = report
         .engines
         .iter()
@@ -77,11 +116,7 @@ fn describe(report: &InspectReport) -> Result<()> {
     } else {
         ""
     };
-    say(format_args!("Total: {totals}.{hint}"))
-}
-
-fn size(size: Option<u64>) -> String {
-    size.map_or("?".into(), bytes)
+    vec![format!("Total: {totals}.{hint}")]
 }
 
 fn engine_lines(engine: &EngineReport) -> Vec<String> {
@@ -94,38 +129,14 @@ fn engine_lines(engine: &EngineReport) -> Vec<String> {
         let ranges: Vec<_> = profile.iter().map(ToString::to_string).collect();
         lines.push(format!("  profile  {number}: {}", ranges.join(", ")));
     }
+    let [weights, activations] =
+        [engine.weight_bytes, engine.activation_bytes].map(|size| size.map_or("?".into(), bytes));
     lines.push(format!("  GPUs     {}", engine.gpus.join(", ")));
-    lines.push(format!(
-        "  memory   {} of weights, {} of activations",
-        size(engine.weight_bytes),
-        size(engine.activation_bytes)
-    ));
-    lines.extend(kernel_lines(engine.kernels.as_deref().unwrap_or_default(), &engine.findings));
-    lines.extend(engine.declined.iter().map(|DeclinedRewrite { rewrite, reason, nodes }| {
-        format!("Could not {rewrite} at {}: {reason}", some_of(nodes))
-    }));
+    lines.push(format!("  memory   {weights} of weights, {activations} of activations"));
     lines
 }
 
-fn kernel_lines(kernels: &[Kernel], findings: &[Finding]) -> Vec<String> {
-    let mut lines = Vec::new();
-    for (number, kernel) in kernels.iter().enumerate() {
-        let (kind, origin) = (
-            kernel.kind.to_string(),
-            if kernel.nodes.is_empty() { kernel.name.clone() } else { some_of(&kernel.nodes) },
-        );
-        lines.push(format!("{number:>5}  {kind:11}  {:>9}  {origin}", size(kernel.bytes)));
-        if !kernel.outputs.is_empty() {
-            lines.push(format!("{:31}{}", "", kernel.signature()));
-        }
-    }
-    for finding in findings {
-        let nodes = if finding.nodes.is_empty() {
-            String::new()
-        } else {
-            format!(", at {}", some_of(&finding.nodes))
-        };
-        lines.push(format!("{}: {}{nodes}", finding.kind, finding.count));
-    }
-    lines
+fn finding_line(Finding { kind, count, nodes, .. }: &Finding) -> String {
+    let places = if nodes.is_empty() { String::new() } else { format!(", at {}", some_of(nodes)) };
+    format!("{kind}: {count}{places}")
 }

@@ -120,3 +120,35 @@ def sequences(d):
         d.node("SequenceAt", parts, d.constant(d.int(-2, 1)))
     else:
         d.node("ConcatFromSequence", parts, axis=d.axis(len(shape)), new_axis=1)
+
+
+@kind
+def scatter_by_shapes(d):
+    """Windows at equal distances, in one scatter or in one for each tap, as `torch.istft` has."""
+    frames, size, hop, offset, width = (
+        d.length(),
+        d.int(1, 7),
+        d.int(1, 4),
+        d.int(0, 2),
+        d.int(1, 3),
+    )
+    reduction = d.pick("add", "add", "add", "max")
+    windows = d.input([frames, size, width])
+    count = d.node("Gather", d.node("Shape", windows), d.constant(0))
+    starts = d.node("Mul", d.node("Range", d.constant(0), count, d.constant(1)), d.constant(hop))
+    data = d.input([5 * hop + size + 2, width])
+
+    def scatter(data, places, updates):
+        places = d.node("Reshape", places, d.constant([-1, 1]))
+        updates = d.node("Reshape", updates, d.constant([-1, width]))
+        return d.node("ScatterND", data, places, updates, reduction=reduction)
+
+    if d.chance():
+        column = d.node("Unsqueeze", starts, d.constant([1]))
+        scatter(data, d.node("Add", column, d.constant([np.arange(size) + offset])), windows)
+        return
+    if d.chance():
+        windows = d.node("Expand", d.weights([1, size, 1]), d.node("Shape", windows))
+    for tap in d.pick(range(size), range(size)[::-1], d.rng.permutation(size)):
+        places = d.node("Add", starts, d.constant(tap + offset))
+        data = scatter(data, places, d.node("Gather", windows, d.constant(tap), axis=1))

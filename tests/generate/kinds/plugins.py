@@ -1,7 +1,10 @@
 """Plugin nodes, against references that follow the plugins' documentation in plain loops."""
 
+import ml_dtypes
 import numpy as np
 from draft import kind
+from onnx import helper
+from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
 from kinds.selections import boxes_near_each_other
@@ -322,3 +325,88 @@ def grid_sampler_plugin(d):
     ]
     modes = {"interpolation_mode": nearest, "padding_mode": border, "align_corners": corners}
     plugin(d, d.pick("mmcv", "mmdeploy") + "::grid_sampler", compute, *inputs, **modes)
+
+
+@kind
+def pillar_scatter(d):
+    frames, most = d.length(1, 2), d.length(1, 6)
+
+    def places(shape, _):
+        pixels = np.array([d.rng.permutation(12)[: shape[1]] for _ in range(shape[0])])
+        return np.stack([0 * pixels, 0 * pixels, pixels // 4, pixels % 4], -1)
+
+    def compute(pillars, places, counts):
+        image = np.zeros([len(pillars), 5, 3, 4], np.float32)
+        for frame, pillar in np.ndindex(pillars.shape[:2]):
+            if pillar < counts[frame]:
+                image[frame, :, *places[frame, pillar, 2:]] = pillars[frame, pillar]
+        return (image,)
+
+    inputs = d.input([frames, most, 5]), d.input([frames, most, 4], "int32", make=places)
+    counts = d.input([frames], "int32", low=0, high=4)
+    plugin(d, "PillarScatterPlugin", compute, *inputs, counts, dense_shape=[3, 4])
+
+
+@kind
+def tensorrt_roi_align(d):
+    averages, shifts, count = d.flag(), d.flag(), d.length()
+    options = {
+        "output_height": 2,
+        "output_width": 3,
+        "sampling_ratio": d.int(0, 2),
+        "spatial_scale": 0.5,
+    }
+
+    def regions(shape, _):
+        low = d.rng.uniform(0, 4, [shape[0], 2])
+        return np.c_[low, low + d.rng.uniform(1, 6, low.shape)]
+
+    def compute(*inputs):
+        modes = {"mode": ("max", "avg")[averages]}
+        modes["coordinate_transformation_mode"] = ("output_half_pixel", "half_pixel")[shifts]
+        node = helper.make_node("RoiAlign", [*"xri"], ["y"], **options, **modes)
+        return tuple(ReferenceEvaluator(node).run(None, dict(zip("xri", inputs, strict=True))))
+
+    inputs = (
+        d.input([2, 2, 6, 7]),
+        d.input([count, 4], make=regions),
+        d.input([count], "int32", low=0, high=1),
+    )
+    plugin(
+        d,
+        "ROIAlign_TRT",
+        compute,
+        *inputs,
+        mode=averages,
+        coordinate_transformation_mode=shifts,
+        **options,
+    )
+
+
+@kind
+def modelopt_blocks(d):
+    def each(scales):
+        return np.repeat(scales, 32, -1)
+
+    def to_float8(x):
+        largest = np.abs(x).reshape(len(x), -1, 32).max(-1)
+        scales = np.float32(2 ** np.ceil(np.log2(largest / 448)))
+        return (x / each(scales)).astype(ml_dtypes.float8_e4m3fn), scales
+
+    def from_codes(codes, scales):
+        scales = 2 ** (np.float32(scales) - 127) if scales.dtype == np.uint8 else scales
+        return (codes.astype(np.float32) * each(scales),)
+
+    x, options = d.input([d.length(), 64]), {"axis": -1, "block_size": 32}
+    if d.chance():
+        plugin(d, "trt::TRT_MXFP8DynamicQuantize", to_float8, x, outputs=2, **options)
+        plugin(d, "trt::TRT_MXFP8DequantizeLinear", from_codes, *d.outputs, **options)
+        x, operator = d.outputs[0], "trt::TRT_MXFP8DequantizeLinear"
+        codes = d.constant(d.values([32, 64], "float32"), ml_dtypes.float8_e4m3fn)
+        scales = d.constant(d.rng.integers(120, 128, [32, 2]), "uint8")
+    else:
+        operator = d.pick("trt::TRT_INT4DequantizeLinear", "trt::DequantizeLinear")
+        codes = d.constant(d.rng.integers(-8, 8, [32, 64]), ml_dtypes.int4)
+        scales = d.constant(d.rng.uniform(0.01, 0.1, [32, 2]), "float32")
+    plugin(d, operator, from_codes, codes, scales, **options)
+    d.node("Gemm", x, d.outputs[0], transB=1)

@@ -143,7 +143,7 @@ def assign(name, value):
     [
         lambda module, x: module.calls.data.add_(1),
         assign("calls", lambda module, x: module.calls + x.sum()),
-        lambda module, x: module.plain.mul_(2),
+        lambda module, x: setattr(module.plain, "data", module.plain * 2),
     ],
 )
 def test_a_tensor_that_changes_is_state(change):

@@ -12,8 +12,15 @@ use crate::cli::{Environment, print};
 use crate::reports::{PrecisionReport, units};
 use crate::{Artifact, BuilderSettings, DType, Model, Settings, Target};
 
-pub fn build(args: &Args, model: &Model, environment: &Environment) -> Result<Artifact> {
-    let compiled = environment.compiler_for_engines(settings(args, model)?).compile(model)?;
+pub fn build(
+    args: &Args,
+    model: &Model,
+    environment: &Environment,
+    lists_kernels: bool,
+) -> Result<Artifact> {
+    let mut settings = settings(args, model)?;
+    settings.builder.list_kernels = lists_kernels;
+    let compiled = environment.compiler_for_engines(settings).compile(model)?;
     // The hint would name an option of `build`.
     let precision =
         PrecisionReport { may_gain_from_calibration: false, ..compiled.precision().clone() };

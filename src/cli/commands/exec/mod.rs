@@ -15,7 +15,9 @@ use std::num::NonZero;
 use std::path::PathBuf;
 
 use lists::{List, ShapeList};
-use values::{IoFormats, Tactics, amount, bytes, io_formats, percentile, tactics, workspace_pool};
+use values::{
+    IoFormats, Tactics, amount, bytes, duration, io_formats, percentile, tactics, workspace_pool,
+};
 
 pub use run::run;
 pub use screen::screen;
@@ -33,7 +35,7 @@ pub struct Args {
     #[arg(long, value_name = "FILE", conflicts_with_all = ["onnx", "save_engine"])]
     load_engine: Option<PathBuf>,
     /// Stop once there is an engine; building needs no GPU
-    #[arg(long, visible_alias = "buildOnly", overrides_with = "skip_inference")]
+    #[arg(long, visible_aliases = ["buildOnly", "cpuOnly"], overrides_with = "skip_inference")]
     skip_inference: bool,
     /// The GPU to build for and to run on
     #[arg(long, value_name = "N", default_value_t = 0)]
@@ -135,8 +137,8 @@ struct Timing {
     /// Run this long before timing
     #[arg(long, value_name = "MILLISECONDS", default_value = "200", value_parser = amount)]
     warm_up: f64,
-    /// Time for at least this long
-    #[arg(long, value_name = "SECONDS", default_value = "3", value_parser = amount)]
+    /// Time for at least this long or, with -1, run until Ctrl-C
+    #[arg(long, value_name = "SECONDS", default_value = "3", value_parser = duration, allow_negative_numbers = true)]
     duration: f64,
     /// Launch each inference as one CUDA graph
     #[arg(long, overrides_with = "no_cuda_graph")]
@@ -182,7 +184,7 @@ struct Reporting {
     /// Always so: layers are timed in a pass of their own
     #[arg(long)]
     separate_profile_run: bool,
-    /// Print the engine's layers, which needs a GPU
+    /// Print the engine's layers
     #[arg(long)]
     dump_layer_info: bool,
     /// Write them as JSON

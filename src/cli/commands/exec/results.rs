@@ -3,13 +3,14 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use serde_json::{Value, json};
 use trtforge_profiler::Summary;
 
 use super::Reporting;
 use super::summary::{inform, latency, milliseconds};
-use crate::{Inference, LayerTimes, OutputFile, Session, Shape, Tensor};
+use crate::reports::{EngineReport, Kernel, KernelTensor, ReportedDim};
+use crate::{Inference, LayerTimes, OutputFile, Shape, Tensor};
 
 /// Writes an array with one item on each line, if there is a file for it.
 fn export(file: &Option<PathBuf>, items: impl Iterator<Item = Value>) -> Result<()> {
@@ -92,18 +93,45 @@ pub fn outputs(reporting: &Reporting, names: &[&str], tensors: &[Tensor]) -> Res
     export(&reporting.export_output, names.iter().zip(tensors).map(item))
 }
 
-/// TensorRT's own text. A model with several engines has an array of them in the file.
-pub fn layer_information(reporting: &Reporting, session: &Session) -> Result<()> {
+/// The kernels from the builder's log, with the inspector's names for their fields.
+pub fn listed_layers(engine: &EngineReport, as_json: bool) -> Result<String> {
+    let kernels =
+        engine.kernels.as_ref().context("the builder's log does not list the engine's layers")?;
+    let tensor = |tensor: &KernelTensor| {
+        let sizes = tensor
+            .shape
+            .iter()
+            .map(|dim| if let ReportedDim::Fixed(size) = dim { *size } else { -1 });
+        json!({ "Dimensions": Vec::from_iter(sizes), "Format/Datatype": tensor.dtype })
+    };
+    let layer = |kernel: &Kernel| {
+        let [inputs, outputs] =
+            [&kernel.inputs, &kernel.outputs].map(|all| Vec::from_iter(all.iter().map(tensor)));
+        let nodes =
+            String::from_iter(kernel.nodes.iter().map(|node| format!("[ONNX Layer: {node}]")));
+        json!({ "Name": kernel.name, "LayerType": kernel.kind, "Inputs": inputs, "Outputs": outputs, "Metadata": nodes })
+    };
+    if !as_json {
+        let line = |kernel: &Kernel| {
+            format!("Name: {}, LayerType: {}, {}\n", kernel.name, kernel.kind, kernel.signature())
+        };
+        return Ok(kernels.iter().map(line).collect());
+    }
+    let ports = engine.inputs.iter().chain(&engine.outputs).map(|port| &port.name);
+    Ok(json!({ "Layers": Vec::from_iter(kernels.iter().map(layer)), "Bindings": Vec::from_iter(ports) }).to_string())
+}
+
+/// `describe` gives each engine's text, as JSON or not. A model with several engines has an array of them in the file.
+pub fn layer_information(
+    reporting: &Reporting,
+    describe: impl Fn(bool) -> Result<Vec<String>>,
+) -> Result<()> {
     if reporting.dump_layer_info {
         inform("Layer Information:")?;
-        session
-            .describe_engines(false)?
-            .iter()
-            .flat_map(|text| text.lines())
-            .try_for_each(inform)?;
+        describe(false)?.iter().flat_map(|text| text.lines()).try_for_each(inform)?;
     }
     let Some(file) = &reporting.export_layer_info else { return Ok(()) };
-    Ok(match &session.describe_engines(true)?[..] {
+    Ok(match &describe(true)?[..] {
         [only] => OutputFile::write(file, &[only]),
         several => OutputFile::write(file, &["[", &several.join(","), "]\n"]),
     }?)

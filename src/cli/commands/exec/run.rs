@@ -22,13 +22,14 @@ pub fn run(args: &Args, environment: &Environment) -> Result<Status> {
         path.display()
     );
     // Loading an engine needs a GPU even if it is not run.
-    let wants_layers = reporting.dump_layer_info || reporting.export_layer_info.is_some();
-    let device =
-        (!args.skip_inference || is_loaded || wants_layers).then_some(Device::Gpu(args.device));
-    device.map(Device::check).transpose().context(match args.skip_inference && !is_loaded {
-        true => "--dumpLayerInfo and --exportLayerInfo need a GPU; leave them out to build only",
-        false => "it cannot run an engine here; to build one only, give --onnx and --skipInference",
-    })?;
+    let gpu = Device::Gpu(args.device);
+    let is_needed = !args.skip_inference || is_loaded;
+    if is_needed {
+        gpu.check().context(
+            "it cannot run an engine here; to build one only, give --onnx and --skipInference",
+        )?;
+    }
+    let device = (is_needed || (reporting.needs_layers() && gpu.check().is_ok())).then_some(gpu);
     if is_loaded && *building != Building::default() {
         note("note: the options for building have no effect with --loadEngine");
     }
@@ -37,7 +38,12 @@ pub fn run(args: &Args, environment: &Environment) -> Result<Status> {
     }
     let artifact = match opened {
         Opened::Artifact(artifact) if is_loaded => artifact,
-        other => build::build(args, &other.into_model()?, environment)?,
+        other => build::build(
+            args,
+            &other.into_model()?,
+            environment,
+            device.is_none() && reporting.needs_layers(),
+        )?,
     };
     if let Some(device) = device {
         let mut session = artifact.session(SessionSettings {
@@ -47,16 +53,30 @@ pub fn run(args: &Args, environment: &Environment) -> Result<Status> {
             time_layers: false,
             detailed_markers: building.profiling_verbosity == Some(Verbosity::Detailed),
         })?;
-        results::layer_information(reporting, &session)?;
+        results::layer_information(reporting, |as_json| Ok(session.describe_engines(as_json)?))?;
         let inputs = inputs::for_session(args, &session)?;
         if !args.skip_inference {
             time(args, &mut session, &inputs)?;
         }
+    } else {
+        let describe = |as_json| {
+            artifact
+                .report()
+                .engines
+                .iter()
+                .map(|engine| results::listed_layers(engine, as_json))
+                .collect()
+        };
+        results::layer_information(reporting, describe)?;
     }
     say("&&&& PASSED trtforge exec").map(|()| Status::Done)
 }
 
 impl Reporting {
+    fn needs_layers(&self) -> bool {
+        self.dump_layer_info || self.export_layer_info.is_some()
+    }
+
     fn needs_inference(&self) -> bool {
         let files = [&self.export_times, &self.export_profile, &self.export_output];
         self.dump_profile || self.dump_output || files.iter().any(|file| file.is_some())
@@ -88,7 +108,10 @@ fn time(
     session: &mut Session,
     inputs: &[Tensor],
 ) -> Result<()> {
-    let [warm_up, duration] = [timing.warm_up / 1e3, timing.duration].map(Duration::from_secs_f64);
+    let is_endless = timing.duration.is_infinite();
+    let [warm_up, duration] =
+        [timing.warm_up / 1e3, if is_endless { 1.0 } else { timing.duration }]
+            .map(Duration::from_secs_f64);
     let settings = StepSettings {
         schedule: Schedule { warm_up, iterations: timing.iterations, duration },
         without_transfers: timing.no_data_transfers,
@@ -97,6 +120,12 @@ fn time(
     let is_one_engine = session.is_one_engine();
     if timing.no_data_transfers && !is_one_engine {
         note("note: --noDataTransfers has no effect, since a part of this model runs on the host");
+    }
+    if is_endless {
+        note("note: with --duration=-1, inferences run until Ctrl-C, and nothing is reported");
+        loop {
+            session.time_steps(inputs, &settings)?;
+        }
     }
     let runs = session.time_steps(inputs, &settings)?;
     session.save_runtime_cache()?;

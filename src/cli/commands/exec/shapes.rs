@@ -1,6 +1,6 @@
 //! From trtexec's lists of shapes to ranges.
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use trtforge_graph::{DeclaredDim, DeclaredType, ValueInfo};
 
 use super::{Args, ShapeList};
@@ -46,17 +46,18 @@ pub fn to_build(args: &Args, model: &Model) -> Result<Vec<ShapeOptions>> {
         let mut options = ShapeOptions::default();
         for input in model.graph.inputs.iter().map(|&id| &model[id]) {
             let get = |list: Option<&ShapeList>| list?.get(&input.name).cloned();
-            let range = match lists.map(|given| get(given.get(number))) {
-                [Some(min), Some(opt), Some(max)] => Some(Range { min, opt, max }),
-                [None, opt, None] => opt
-                    .or_else(|| get(args.shapes.as_ref()))
-                    .or_else(|| ones(input))
-                    .map(Range::exactly),
-                _ => bail!(
-                    "input `{}` needs --optShapes alone, or with both --minShapes and --maxShapes",
-                    input.name
-                ),
-            };
+            // As in trtexec, a missing end is OPT, and a missing OPT is MAX or else MIN.
+            let [min, opt, max] = lists.map(|given| get(given.get(number)));
+            let opt = opt
+                .or(max.clone())
+                .or(min.clone())
+                .or_else(|| get(args.shapes.as_ref()))
+                .or_else(|| ones(input));
+            let range = opt.map(|opt| Range {
+                min: min.unwrap_or(opt.clone()),
+                max: max.unwrap_or(opt.clone()),
+                opt,
+            });
             range
                 .map(|range| add(&mut options, &input.name, are_values(input, &range), range))
                 .transpose()?;

@@ -46,6 +46,12 @@ pub fn summary(runs: &[Inference], percentiles: &[f64], is_one_engine: bool) -> 
     ]
 }
 
+/// One of the times themselves. Trtexec counts those above it in single precision, and rounds down.
+fn by_rank(sorted: &[f64], percent: f64) -> f64 {
+    let above = ((1.0 - percent as f32 / 100.0) * sorted.len() as f32) as usize;
+    sorted[sorted.len().saturating_sub(above + 1)]
+}
+
 fn statistics(times: impl Iterator<Item = Duration>, percentiles: &[f64]) -> String {
     let mut sorted: Vec<f64> = times.map(milliseconds).collect();
     sorted.sort_by(f64::total_cmp);
@@ -53,8 +59,9 @@ fn statistics(times: impl Iterator<Item = Duration>, percentiles: &[f64]) -> Str
         (|share| quantile(&sorted, share), sorted.iter().sum::<f64>() / sorted.len() as f64);
     let named = [("min", at(0.0)), ("max", at(1.0)), ("mean", mean), ("median", at(0.5))];
     let named = named.into_iter().map(|(name, time)| (name.to_owned(), time));
-    let percentiles =
-        percentiles.iter().map(|percent| (format!("percentile({percent}%)"), at(percent / 100.0)));
+    let percentiles = percentiles
+        .iter()
+        .map(|&percent| (format!("percentile({percent}%)"), by_rank(&sorted, percent)));
     named
         .chain(percentiles)
         .map(|(name, time)| format!("{name} = {time:.5} ms"))
@@ -99,7 +106,7 @@ mod tests {
         assert_eq!(
             lines[5],
             "GPU Compute Time: min = 1.00000 ms, max = 4.00000 ms, mean = 2.00000 ms, \
-            median = 1.00000 ms, percentile(90%) = 3.40000 ms"
+            median = 1.00000 ms, percentile(90%) = 4.00000 ms"
         );
         assert_eq!(
             averages(&runs.repeat(200), 1, true)[2 + AVERAGES_SHOWN],

@@ -9,6 +9,11 @@ pub fn amount(text: &str) -> Result<f64, String> {
         .ok_or_else(|| format!("`{text}` is not a number of 0 or more"))
 }
 
+/// -1 is for ever.
+pub fn duration(text: &str) -> Result<f64, String> {
+    if text.parse() == Ok(-1.0) { Ok(f64::INFINITY) } else { amount(text) }
+}
+
 pub fn bytes(text: &str) -> Result<u64, String> {
     let number = text.trim_end_matches(char::is_alphabetic);
     let shift = match &*text[number.len()..].to_uppercase() {
