@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use crate::{LayerKind, Network, TensorId};
+use crate::{LayerKind, Network, Origins, TensorId};
 
 /// The source node of each layer at which the host reads something that the GPU has computed.
 #[derive(Debug, Default)]
 pub struct Waits {
     /// One for each dimension that data decides and that is not padded.
     pub dimensions: Vec<Arc<str>>,
-    /// One for each loop and conditional that data controls.
+    /// One for each loop and conditional that is not fixed. TensorRT-RTX reads even what follows from shapes back from the GPU.
     pub conditions: Vec<Arc<str>>,
 }
 
@@ -20,16 +20,19 @@ impl Network {
         for (index, port) in self.inputs.iter().enumerate() {
             is_data[port.tensor.index()] = !is_on_host(index);
         }
-        let mut waits = Waits::default();
+        let (mut waits, origins) = (Waits::default(), Origins::of(self));
         for layer in &self.layers {
             let reads_data = |id: &TensorId| is_data[id.index()];
-            let list = match layer.kind {
-                LayerKind::Fill(_) => Some(&mut waits.dimensions),
-                LayerKind::Condition(_) | LayerKind::TripLimit(..) => Some(&mut waits.conditions),
-                _ => None,
-            };
-            if let Some(list) = list.filter(|_| layer.inputs[0].as_ref().is_some_and(reads_data)) {
-                list.push(layer.source.clone());
+            match (&layer.kind, layer.inputs.first().copied().flatten()) {
+                (LayerKind::Fill(_), Some(shape)) if reads_data(&shape) => {
+                    waits.dimensions.push(layer.source.clone())
+                }
+                (LayerKind::Condition(_) | LayerKind::TripLimit(..), Some(control))
+                    if origins.constant(control).is_none() =>
+                {
+                    waits.conditions.push(layer.source.clone())
+                }
+                _ => {}
             }
             let is_computed = match layer.kind {
                 LayerKind::Shape => false,

@@ -61,8 +61,9 @@ pub fn wait_lines(waits: &WaitReport) -> Vec<String> {
         ),
     };
     let conditions = Some(&waits.conditions).filter(|nodes| !nodes.is_empty());
-    let conditions = conditions
-        .map(|nodes| format!("Loops and conditionals that data controls: {}", some_of(nodes)));
+    let conditions = conditions.map(|nodes| {
+        format!("Loops and conditionals whose control the host waits for: {}", some_of(nodes))
+    });
     [dimensions].into_iter().chain(conditions).collect()
 }
 

@@ -10,7 +10,7 @@ use super::steps::decoder_steps;
 use crate::compile::quantize::report::quantized_layers;
 use crate::reports::{
     DeclinedRewrite, EngineReport, EngineTotals, Finding, FindingKind, InputRange, PortReport,
-    StepReport,
+    StepReport, WaitReport,
 };
 use crate::{Input, Profile, Profiles, Segment};
 
@@ -59,6 +59,16 @@ impl EngineReport {
             ..Self::default()
         }
         .with_steps((&segment.profiles, &network.state), log.steps(), &quantized);
+        // The log names only the nodes before a wait, and `check` those that cause it.
+        let WaitReport { dimensions, conditions } = WaitReport::new(segment);
+        let causes = kernels::distinct([&dimensions, &conditions].into_iter());
+        if let Some(waits) = report
+            .findings
+            .first_mut()
+            .filter(|first| first.kind == FindingKind::HostWait && !causes.is_empty())
+        {
+            waits.nodes = causes;
+        }
         report.findings.extend(repeated_weights(segment, log));
         report
     }

@@ -114,7 +114,7 @@ fn expands_weights(kernel: &Kernel) -> bool {
         && kernel.bytes >= Some(FEWEST_EXPANDED_BYTES)
 }
 
-fn distinct<'n>(lists: impl Iterator<Item = &'n Vec<String>>) -> Vec<String> {
+pub(super) fn distinct<'n>(lists: impl Iterator<Item = &'n Vec<String>>) -> Vec<String> {
     let mut seen = std::collections::HashSet::new();
     lists.flatten().filter(|node| seen.insert(*node)).cloned().collect()
 }

@@ -35,7 +35,7 @@ pub struct WaitReport {
     /// For each dimension that the host waits for, the node that decides it.
     #[serde(rename = "waits")]
     pub dimensions: Vec<String>,
-    /// The node of each loop and conditional that data controls.
+    /// The node of each loop and conditional that data or a dynamic shape controls.
     #[serde(rename = "data_conditions")]
     pub conditions: Vec<String>,
 }

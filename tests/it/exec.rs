@@ -140,7 +140,9 @@ fn options_without_effect_get_a_note() {
 fn it_recommends_only_options_that_it_takes() {
     let help = Folder::new().run("exec --help").succeeds().stdout;
     let is_taken = |option: &str| {
-        help.contains(&format!("[alias: {option}]"))
+        help.split("[alias")
+            .skip(1)
+            .any(|rest| rest.split([' ', ',', ']']).take(4).any(|word| word == option))
             || help.lines().any(|line| line.split_whitespace().take(2).any(|word| word == option))
     };
     let mut shapeless = Onnx::new("", &["y = Neg x"]);

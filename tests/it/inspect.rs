@@ -147,3 +147,25 @@ fn weights_that_are_expanded_or_stored_twice_can_be_denied() {
         );
     }
 }
+
+#[test]
+#[ignore = "needs TensorRT; run `cargo xtask test`"]
+fn check_and_inspect_name_the_same_waits() {
+    let weights = || sample_tensor(DType::Float32, &[1, 4, 4], 1);
+    let folder = Folder::with(
+        &Onnx::new("t 1 4", &["y = RNN x w r"]).constant("w", weights()).constant("r", weights()),
+    );
+    for (steps, expected) in [("20", json!([])), ("1:20:40", json!(["y"]))] {
+        let report = |command: &str| {
+            folder.run(&format!("{command} model.onnx --json --dim t={steps}")).succeeds().json()
+        };
+        let inspected = report("inspect");
+        let waits = found(&inspected)
+            .contains(&"host_wait")
+            .then(|| &inspected["engines"][0]["findings"][0]["nodes"]);
+        assert_eq!(
+            [&report("check")["data_conditions"], waits.unwrap_or(&json!([]))],
+            [&expected; 2]
+        );
+    }
+}
