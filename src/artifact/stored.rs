@@ -73,6 +73,7 @@ pub fn with_engines(
 }
 
 /// Keeps a decoder's tokenizer with the model that holds its engine.
+#[cfg(feature = "tensorrt")]
 pub(crate) fn with_text(mut model: Model, files: &TextFiles) -> Model {
     let entries = files.0.iter().map(|(name, text)| (format!("{TEXT_KEY}{name}"), text.clone()));
     model
