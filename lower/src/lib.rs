@@ -21,7 +21,7 @@ mod value;
 mod workarounds;
 
 pub use builder::{Builder, Lowering};
-pub use ops::{Arg, Span};
+pub use ops::{Arg, Span, Strided};
 pub use regions::{Branch, Growth, Loop};
 pub use trtforge_layers as layers;
 pub use value::Value;

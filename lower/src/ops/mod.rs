@@ -17,3 +17,4 @@ pub use arithmetic::Arg;
 pub use indexing::Span;
 pub(crate) use overlap_add::Windows;
 pub(crate) use quantized::is_worth_compressing;
+pub use strided::Strided;

@@ -5,7 +5,7 @@ use trtforge_layers::{
 };
 use trtforge_tensor::{Dim, Tensor};
 
-use crate::{Builder, Result, Value};
+use crate::{Builder, Result, Span, Value};
 
 /// How many layers to search back. Exporters compute indices in a dozen.
 const MAX_DEPTH: usize = 32;
@@ -135,6 +135,25 @@ impl Builder {
         Some(found).filter(Strided::is_never_negative)
     }
 
+    /// The same with each axis of `indices`.
+    pub fn strided_by_axis(&self, indices: &Value) -> Option<Strided> {
+        self.strided(indices, MAX_DEPTH).filter(Strided::is_never_negative)
+    }
+
+    /// The same for each coordinate of points, which lie along the last axis of `indices`.
+    pub fn coordinates(&self, indices: &Value) -> Option<Vec<Strided>> {
+        let last = indices.rank().checked_sub(1)?;
+        let same = |x: &Value| self.same_indices(x).filter(|same| same.shape == x.shape);
+        let points = std::iter::successors(Some(indices.clone()), same).take(MAX_DEPTH).last()?;
+        let columns = match self.producer(&points) {
+            Some((LayerKind::Concatenation { axis }, columns)) if axis == last => columns,
+            _ => (0..points.shape[last].fixed()?)
+                .map(|column| self.slice(&points, last, Span::new(column, 1)).ok())
+                .collect::<Option<_>>()?,
+        };
+        columns.iter().map(|x| self.strided_by_axis(x).filter(|_| x.shape[last] == 1)).collect()
+    }
+
     fn strided(&self, x: &Value, depth: usize) -> Option<Strided> {
         use {ElementWiseOperation::*, LayerKind::*};
         let depth =
@@ -191,7 +210,8 @@ impl Builder {
         }
     }
 
-    fn is_broadcast(&self, x: &Value) -> bool {
+    /// Whether `x` is another tensor, repeated along axes of 1.
+    pub fn is_broadcast(&self, x: &Value) -> bool {
         let Some((LayerKind::Slice(slice), inputs)) = self.producer(x) else { return false };
         let repeats = |(axis, &stride): (usize, &i64)| {
             inputs[0].shape[axis] == 1 || (stride == 1 && inputs[0].shape[axis] == x.shape[axis])
@@ -202,7 +222,7 @@ impl Builder {
     }
 
     /// A tensor of the same rank that broadcasts to `x`, with 1 on the axes along which that is known to repeat.
-    pub(crate) fn before_broadcast(&self, x: &Value) -> Result<Value> {
+    pub fn before_broadcast(&self, x: &Value) -> Result<Value> {
         self.before_broadcast_within(x, MAX_DEPTH)
     }
 

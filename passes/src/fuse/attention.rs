@@ -6,16 +6,13 @@
 
 use trtforge_layers::{CausalMaskKind, Network, Release};
 
+use super::is_16_bit;
 use crate::Options;
 use crate::rewrite::prelude::*;
 use crate::state::is_cache;
 
 /// The head widths that every GPU has a fused attention for.
 const FUSED_WIDTHS: [i64; 3] = [32, 64, 128];
-
-fn is_16_bit(dtype: DType) -> bool {
-    matches!(dtype, DType::Float16 | DType::BFloat16)
-}
 
 pub(super) fn in_pieces(network: &Network, options: &Options) -> Rule<'static> {
     let mut follows_16_bits: Vec<_> =

@@ -97,8 +97,7 @@ impl Projection {
 
 /// The projections that a matmul's result goes into, and whether anything else needs it.
 fn projections_of(graph: &Graph, matmul: &Layer) -> Result<(Vec<Projection>, bool)> {
-    let is_plain =
-        matmul.kind == LayerKind::MatrixMultiply(MatrixOperation::None, MatrixOperation::None);
+    let is_plain = matches!(matmul.kind, LayerKind::MatrixMultiply(_, MatrixOperation::None));
     let Some(weights) = is_plain.then(|| Matrix::of(graph, &graph.input(matmul, 1))).flatten()
     else {
         return Ok((Vec::new(), true));
@@ -170,8 +169,11 @@ fn columns_taken(layer: &Layer, x: &Value, y: &Value) -> Option<Range<usize>> {
 pub(super) fn group_of(graph: &Graph, matmul: &Layer) -> Result<Vec<Projection>> {
     let (own, has_other_use) = projections_of(graph, matmul)?;
     let Some(first) = own.first() else { return Ok(own) };
-    let is_sibling =
-        |other: &Layer| other.inputs[0] == matmul.inputs[0] && other.outputs != matmul.outputs;
+    let is_sibling = |other: &Layer| {
+        other.kind == matmul.kind
+            && other.inputs[0] == matmul.inputs[0]
+            && other.outputs != matmul.outputs
+    };
     let siblings = graph.readers(&graph.input(matmul, 0)).into_iter().filter(is_sibling);
     let mut others =
         siblings.map(|other| projections_of(graph, &other)).collect::<Result<Vec<_>>>()?;

@@ -4,11 +4,16 @@
 //! What the builder makes of each form was read from the log of TensorRT-RTX 1.7.
 
 mod attention;
+mod blocks;
+mod broadcasts;
 mod heads;
 mod matrix;
+mod padding;
 mod projections;
 mod quantized_weights;
+mod reductions;
 mod rotations;
+mod rows;
 mod scales;
 mod unbiased;
 
@@ -23,13 +28,24 @@ use crate::state::multiply_shared_heads;
 pub(crate) fn rules(network: &Network, options: &Options) -> Vec<Rule<'static>> {
     let has_caches = network.state.context.is_some();
     let for_speed = [
+        blocks::concatenate(),
+        broadcasts::delay(),
         attention::mask_as_logarithm(),
         scales::join_biases(),
         scales::into_convolution(),
         scales::into_quantized_kernel(),
         scales::into_matmul(),
         unbiased::biases_from_normalization(),
+        projections::take_columns_first(),
         projections::merge(has_caches),
+        padding::single_channel(),
+        padding::heads(),
+        padding::odd_columns(),
+        reductions::normalize_images(),
+        reductions::along_last_axis(),
+        reductions::squares_of_pixels(),
+        reductions::matrix_by_vector(),
+        rows::flatten(),
     ];
     let for_caches = |rules: Vec<Rule<'static>>| rules.into_iter().filter(|_| has_caches);
     let for_speed =
@@ -38,6 +54,10 @@ pub(crate) fn rules(network: &Network, options: &Options) -> Vec<Rule<'static>> 
             .chain(for_caches(vec![rotations::join(), quantized_weights::second_row_for_int8()]))
             .filter(|_| !options.is_plain);
     [attention::in_pieces(network, options)].into_iter().chain(for_speed).collect()
+}
+
+fn is_16_bit(dtype: DType) -> bool {
+    matches!(dtype, DType::Float16 | DType::BFloat16)
 }
 
 /// Whether a constant differs only along its last axis.

@@ -1,6 +1,8 @@
 //! Makes the projections of one tensor a single matmul with a single bias, splits that into heads
 //! once, and only then takes the queries, keys and values apart. One kernel then moves all three.
 
+use trtforge_layers::{SampleMode, Shuffle};
+
 use super::heads::{HEADS_FIRST, Projection, group_of};
 use super::matrix::Matrix;
 use super::rotations::rotation_of;
@@ -11,7 +13,7 @@ use crate::rewrite::prelude::*;
 /// With `rotates_together`, those with a rotary embedding are put side by side.
 pub(super) fn merge(rotates_together: bool) -> Rule<'static> {
     vars!(x);
-    rule("merge projections", matmul(x, Pattern::Any), move |m, b| {
+    rule("merge projections", layer!(MatrixMultiply(_, MatrixOperation::None), x), move |m, b| {
         let mut group = group_of(m.graph, &m.layer)?;
         group.sort_by_key(|of| rotates_together && rotation_of(m.graph, &of.result).is_none());
         let Some(Projection { heads, .. }) = group.first() else { return Ok(m.result.clone()) };
@@ -45,4 +47,39 @@ pub(super) fn merge(rotates_together: bool) -> Rule<'static> {
         Ok(m.result.clone())
     })
     .saving_kernels()
+}
+
+/// Some models split one projection into `[3, heads, width]`, and then take a third. Here that becomes a range
+/// of columns, which `merge` knows.
+pub(super) fn take_columns_first() -> Rule<'static> {
+    vars!(x, split, part);
+    let reshaped = layer!(Shuffle(trtforge_layers::Shuffle { first: None, second: None, .. }), x);
+    let pattern = layer!(Shuffle(_), part.is(layer!(Slice(_), split.is(reshaped))));
+    rule("take columns before they are split", pattern, move |m, b| {
+        let (LayerKind::Slice(slice), LayerKind::Shuffle(Shuffle { first: None, second, .. })) =
+            (m.layer_of(part).kind, &m.layer.kind)
+        else {
+            return Ok(m.result.clone());
+        };
+        let (Ok([batch, tokens, _, heads, width]), Some(&[0, 0, third, 0, 0]), Some(order)) =
+            (m[split].dims(), slice.start.as_deref(), second)
+        else {
+            return Ok(m.result.clone());
+        };
+        let (columns, dims) = (&heads * &width, [batch, tokens, heads, width]);
+        let is_third = slice.outside == SampleMode::StrictBounds
+            && slice.stride == Some(vec![1; 5])
+            && m[x].rank() == 3
+            && m[x].shape()[..2] == dims[..2]
+            && m[part].shape()[2] == 1
+            && m[part].volume() == dims.iter().product::<Dim>()
+            && order.iter().map(|&axis| dims.get(axis)).eq(m.result.shape().iter().map(Some));
+        if !is_third {
+            return Ok(m.result.clone());
+        }
+        b.transpose(
+            &b.reshape(&b.slice(&m[x], 2, Span::new(&columns * third, columns))?, &dims)?,
+            order,
+        )
+    })
 }

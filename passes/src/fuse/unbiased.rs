@@ -108,7 +108,7 @@ fn attention_operands(graph: &Graph, x: &Value) -> Option<Vec<Projection>> {
             let next = graph.output(&layer);
             (next.shape().last() == x.shape().last()).then(|| attention_operands(graph, &next))?
         }
-        LayerKind::MatrixMultiply(..) if layer.inputs[0] == x.tensor_id() => {
+        LayerKind::MatrixMultiply(MatrixOperation::None, _) if layer.inputs[0] == x.tensor_id() => {
             group_of(graph, &layer).ok().filter(|group| suits_fused_attention(graph, group))
         }
         _ => None,

@@ -84,10 +84,12 @@ impl Graph {
     fn apply(&mut self, rule: &mut Rule) -> std::result::Result<bool, PassError> {
         let _span = tracing::debug_span!("rule", name = rule.name).entered();
         let (mut wanted, mut has_changed) = (Vec::new(), false);
+        let skips_regions = rule.is_outside_regions && !self.b.network().boundaries().is_empty();
         for index in self.order.clone() {
             let first_new = self.b.network().layers.len();
             if let Some(m) =
                 self.is_live[index].then(|| Match::at(self, index, &rule.pattern)).flatten()
+                && !(skips_regions && self.is_in_region(&m.layer))
             {
                 self.b.replacing(index);
                 let (node, patch) = (m.layer.source.clone(), self.patch(rule, m));

@@ -44,6 +44,7 @@ pub struct Rule<'r> {
     pattern: Pattern,
     replace: Box<Replace<'r>>,
     saves_kernels: bool,
+    is_outside_regions: bool,
 }
 
 /// `replace` gives a value of the same type for the pattern's result. It gives that result itself if
@@ -53,10 +54,16 @@ pub(crate) fn rule<'r>(
     pattern: impl Into<Pattern>,
     replace: impl FnMut(&Match, &Builder) -> Result<Value> + 'r,
 ) -> Rule<'r> {
-    Rule { name, pattern: pattern.into(), replace: Box::new(replace), saves_kernels: false }
+    let (pattern, replace) = (pattern.into(), Box::new(replace));
+    Rule { name, pattern, replace, saves_kernels: false, is_outside_regions: false }
 }
 
 impl Rule<'_> {
+    /// Keeps a rule out of loops and conditionals, where new shapes and operands can move a layer.
+    pub(crate) fn outside_regions(self) -> Self {
+        Self { is_outside_regions: true, ..self }
+    }
+
     /// Marks a rule whose declines make the engine slower.
     pub(crate) fn saving_kernels(self) -> Self {
         Self { saves_kernels: true, ..self }
