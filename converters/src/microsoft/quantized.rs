@@ -18,6 +18,60 @@ pub(super) fn unpacked(packed: &Tensor, dtype: DType, rows: usize) -> Result<Val
     }
 }
 
+/// What the codes of bitsandbytes' FP4 stand for. The fourth bit is the sign.
+const FP4: [f32; 8] = [0.0, 1.0 / 192.0, 2.0 / 3.0, 1.0, 1.0 / 3.0, 0.5, 1.0 / 6.0, 0.25];
+/// The same for NF4, whose numbers are quantiles of the normal distribution.
+const NF4: [f32; 16] = [
+    -1.0,
+    -0.6961928,
+    -0.52507305,
+    -0.3949175,
+    -0.28444138,
+    -0.18477343,
+    -0.091050036,
+    0.0,
+    0.0795803,
+    0.1609302,
+    0.2461123,
+    0.33791524,
+    0.44070983,
+    0.562617,
+    0.72295684,
+    1.0,
+];
+
+/// TensorRT has no type for these codes, so the engine gets floats.
+fn matmul_bnb4(op: &Op, b: &Builder) -> Result<Value> {
+    op.ignore(&["training_mode"]);
+    let (x, codes, scales) =
+        (op.input(0)?, packed_input(op, 1, "B")?, packed_input(op, 2, "absmax")?);
+    let shape = [op.attribute::<usize>("N")?, op.attribute("K")?];
+    let (block, count) = (op.attribute::<usize>("block_size")?, shape[0].saturating_mul(shape[1]));
+    require!(
+        block > 0
+            && codes.dtype() == DType::UInt8
+            && codes.len() == count.div_ceil(2)
+            && scales.len() == count.div_ceil(block),
+        "its codes and scales do not fit `N`, `K` and `block_size`"
+    );
+    let table: [f32; 16] = match op.attribute::<i64>("quant_type")? {
+        0 => std::array::from_fn(|code| if code < 8 { FP4[code] } else { -FP4[code - 8] }),
+        1 => NF4,
+        other => invalid!("attribute `quant_type` is {other}, and must be 0 or 1"),
+    };
+    let (dtype, step) = (x.dtype(), format!("Bnb4 {block} {table:?}"));
+    let weights = Tensor::from_step(dtype, &shape, step, vec![codes, scales], move |parts| {
+        let (scales, codes) =
+            (parts[1].to_f32(), parts[0].bytes().iter().flat_map(|pair| [pair >> 4, pair & 15]));
+        let weight = |(at, code): (usize, u8)| table[usize::from(code)] * scales[at / block];
+        Tensor::from_f32(dtype, &shape, codes.take(count).enumerate().map(weight).collect())
+    });
+    match op.attribute_or("transB", true)? {
+        true => b.matmul(&x, &b.transpose(&weights.into(), &[1, 0])?),
+        false => b.matmul(&x, &weights.into()),
+    }
+}
+
 fn packed_input(op: &Op, index: usize, name: &str) -> Result<Tensor> {
     op.constant_input(index, name)?.map_or_else(|| invalid!("input `{name}` is missing"), Ok)
 }
@@ -243,6 +297,7 @@ pub fn table() -> Vec<Converter> {
     vec![
         row("com.microsoft::DequantizeLinear", 1.., dequantize_linear),
         row("com.microsoft::DynamicQuantizeMatMul", 1.., dynamic_quantize_matmul),
+        row("com.microsoft::MatMulBnb4", 1.., matmul_bnb4),
         row("com.microsoft::MatMulNBits", 1.., matmul_n_bits),
         row("com.microsoft::QGemm", 1.., gemm),
         row("com.microsoft::QLinearAdd", 1.., binary(ElementWiseOperation::Sum)),

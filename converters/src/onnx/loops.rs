@@ -4,6 +4,7 @@ use trtforge_graph::Graph;
 use trtforge_layers::TripLimit;
 use trtforge_lower::{Error, Growth, Loop};
 
+use super::repeats::interleaved;
 use super::sequence::as_stack;
 use crate::common::operands::as_is;
 use crate::prelude::*;
@@ -232,6 +233,13 @@ fn repeat(op: &Op, b: &Builder) -> Result<Outputs> {
         starts: scalar(1)?.unwrap_or(Value::number(DType::Bool, 1.0)),
         first: op.inputs_from(2)?,
     };
+    if let ([sequence], Some(trips)) = (&node.first[..], node.trips())
+        && sequence.items().is_some_and(<[_]>::is_empty)
+        && node.starts.is_all(1.0)
+        && let Some(repeated) = interleaved(op, b, node.graph, trips)?
+    {
+        return Ok(vec![Some(repeated)]);
+    }
     if node.first.iter().any(Value::is_sequence)
         && let Some(outputs) = node.unrolled(SHORT)?
     {

@@ -31,6 +31,7 @@ mod rearrange;
 pub(crate) mod recurrent;
 mod reduce;
 pub(crate) mod regions;
+mod repeats;
 mod resize;
 mod rows_read;
 mod sampling;

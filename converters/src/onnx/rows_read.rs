@@ -1,4 +1,4 @@
-//! Finds how many leading rows of a node's result the model goes on to use.
+//! Finds what reads a node's result, and how many of its leading rows the model goes on to use.
 
 use trtforge_graph::{Attribute, Graph, Model, Node, ValueId};
 
@@ -17,6 +17,15 @@ pub(super) fn rows_read(op: &Op) -> Option<i64> {
     // A node that another converter applies is not in the model.
     graphs.nodes().find(|other| std::ptr::eq(*other, node))?;
     graphs.rows_read(node.outputs.first().copied()??, MAX_DEPTH)
+}
+
+/// The nodes that read output 0. `None` if a graph gives it out.
+pub(super) fn readers<'m>(op: &Op<'m>) -> Option<Vec<&'m Node>> {
+    let (model, node) = op.in_model();
+    let (graphs, id) = (Graphs::of(model), node.outputs.first().copied()??);
+    graphs.nodes().find(|other| std::ptr::eq(*other, node))?;
+    let is_private = graphs.0.iter().all(|(graph, _)| !graph.outputs.contains(&id));
+    is_private.then(|| graphs.nodes().filter(|node| node.inputs.contains(&Some(id))).collect())
 }
 
 impl<'m> Graphs<'m> {

@@ -100,8 +100,12 @@ fn split(op: &Op, b: &Builder) -> Result<Value> {
         (op.axis_or("axis", 0, x.rank())?, !op.attribute_or("keepdims", true)? && given.is_none());
     let length = &x.shape()[axis];
     if length.fixed().is_none()
-        && given.as_ref().is_none_or(|size| size.rank() == 0 && size.is_all(1.0))
+        && given.as_ref().is_none_or(|sizes| b.value_range(sizes) == [1.0; 2])
     {
+        let x = match given.filter(|sizes| sizes.rank() > 0) {
+            Some(sizes) => b.reshape_axes(&x, axis..axis + 1, &[sizes.volume()])?,
+            None => x,
+        };
         let stack = b.move_axis(&x, axis, 0)?;
         let stack = if squeezes { stack } else { b.unsqueeze(&stack, &[axis + 1])? };
         return Ok(Value::sequence_after(stack, Vec::new()));

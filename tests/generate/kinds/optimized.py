@@ -283,3 +283,12 @@ def inverse(d):
         return d.rng.uniform(-0.3, 0.3, shape) + 3 * d.rng.permutation(np.eye(shape[-1]))
 
     d.node("com.microsoft::Inverse", d.input([*d.shape(0, 2), size, size], make=far_from_singular))
+
+
+@kind
+def table_of_codes(d):
+    inner, columns, block = d.pick(16, 24, 64), d.int(1, 9), d.pick(16, 32)
+    weights = codes(d, [inner * columns // 2], "uint8")
+    scales = scale(d, [-(-inner * columns // block)])
+    options = {"K": inner, "N": columns, "block_size": block, "quant_type": d.flag()}
+    d.node("com.microsoft::MatMulBnb4", d.input([d.length(), inner]), weights, scales, **options)
