@@ -1,11 +1,12 @@
 //! Shapes and ranges as users write them.
 
 use std::fmt;
+use std::ops::{Rem, Sub};
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-/// A range of an optimization profile, written `MIN:OPT:MAX`.
+/// A range of an optimization profile, written `MIN:OPT:MAX` or `MIN:OPT:MAX:STEP`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Range<T> {
     /// The least.
@@ -14,6 +15,9 @@ pub struct Range<T> {
     pub opt: T,
     /// The greatest.
     pub max: T,
+    /// If given, only `min` plus a multiple of this is in the range. A shape has a step for each axis.
+    #[serde(default = "Option::default", skip_serializing_if = "Option::is_none")]
+    pub step: Option<T>,
 }
 
 impl<T: Clone> Range<T> {
@@ -22,32 +26,76 @@ impl<T: Clone> Range<T> {
         min: |range| range.min.clone(),
         opt: |range| range.opt.clone(),
         max: |range| range.max.clone(),
+        step: None,
     };
 
     /// The range that holds this value alone.
     pub fn exactly(value: T) -> Self {
-        Self { min: value.clone(), opt: value.clone(), max: value }
+        Self::new(value.clone(), value.clone(), value)
     }
 }
 
 impl<T> Range<T> {
-    /// Applies a function to `min`, `opt` and `max`.
+    /// The range that holds every value from `min` to `max`.
+    pub fn new(min: T, opt: T, max: T) -> Self {
+        Self { min, opt, max, step: None }
+    }
+
+    /// Applies a function to `min`, `opt`, `max` and `step`.
     pub fn map<U>(&self, function: impl Fn(&T) -> U) -> Range<U> {
-        Range { min: function(&self.min), opt: function(&self.opt), max: function(&self.max) }
+        let step = self.step.as_ref().map(&function);
+        Range { step, ..Range::new(function(&self.min), function(&self.opt), function(&self.max)) }
     }
 }
 
-impl<T: Copy + Ord + fmt::Display> Range<T> {
-    /// Widens it to hold `other` too. OPT stays.
-    pub(crate) fn widen(&mut self, other: Self) {
-        (self.min, self.max) = (self.min.min(other.min), self.max.max(other.max));
+impl<T> Range<T>
+where
+    T: Copy + Ord + fmt::Display + From<u8> + Sub<Output = T> + Rem<Output = T>,
+{
+    /// Widens it to hold `other` too. OPT stays. Returns false if no one step then fits both.
+    pub(crate) fn widen(&mut self, other: Self) -> bool {
+        let (own, step) = (*self, self.step.or(other.step));
+        *self = Self { min: own.min.min(other.min), max: own.max.max(other.max), step, ..own };
+        [own, other].iter().all(|range| {
+            self.is_on_step(range.min) && (range.step == step || range.min == range.max)
+        })
     }
 
-    /// The range in words, if the value is outside it.
+    fn is_on_step(&self, value: T) -> bool {
+        self.step.is_none_or(|step| (value - self.min) % step == 0.into())
+    }
+
+    /// The same without a step that excludes nothing. An error says what is wrong with it.
+    pub(crate) fn checked_step(self) -> Result<Self, &'static str> {
+        let step = self.step.filter(|&step| self.min != self.max && step != 1.into());
+        let range = Self { step, ..self };
+        let is_valid = step.is_none_or(|step| step > 0.into())
+            && [self.opt, self.max].into_iter().all(|end| range.is_on_step(end));
+        is_valid
+            .then_some(range)
+            .ok_or("needs OPT and MAX to be MIN plus multiples of a positive STEP")
+    }
+
+    /// The value of the range that is nearest to this one from below, or else its least.
+    pub(crate) fn nearest(&self, value: T) -> T {
+        let value = value.clamp(self.min, self.max);
+        self.step.map_or(value, |step| value - (value - self.min) % step)
+    }
+
+    /// The range in words.
+    pub(crate) fn in_words(&self) -> String {
+        match *self {
+            Range { min, max, .. } if min == max => min.to_string(),
+            Range { min, max, step: None, .. } => format!("from {min} to {max}"),
+            Range { min, max, step: Some(step), .. } => {
+                format!("from {min} to {max} in steps of {step}")
+            }
+        }
+    }
+
+    /// The same, if the value is outside it.
     pub(crate) fn text_if_outside(&self, value: T) -> Option<String> {
-        let Range { min, max, .. } = *self;
-        (!(min..=max).contains(&value))
-            .then(|| if min == max { min.to_string() } else { format!("from {min} to {max}") })
+        (self.nearest(value) != value).then(|| self.in_words())
     }
 }
 
@@ -64,7 +112,7 @@ impl<T: FromStr> Range<T> {
     }
 }
 
-/// `VALUE` or `MIN:OPT:MAX`.
+/// `VALUE`, `MIN:OPT:MAX` or `MIN:OPT:MAX:STEP`.
 impl<T: FromStr<Err: fmt::Display> + Clone> FromStr for Range<T> {
     type Err = String;
 
@@ -75,8 +123,11 @@ impl<T: FromStr<Err: fmt::Display> + Clone> FromStr for Range<T> {
         }
         match text.split(':').collect::<Vec<_>>()[..] {
             [only] => Ok(Self::exactly(parse(only)?)),
-            [min, opt, max] => Ok(Self { min: parse(min)?, opt: parse(opt)?, max: parse(max)? }),
-            _ => Err(format!("`{text}` is neither one value nor MIN:OPT:MAX")),
+            [min, opt, max, ref step @ ..] if step.len() < 2 => Ok(Self {
+                step: step.first().map(|step| parse(step)).transpose()?,
+                ..Self::new(parse(min)?, parse(opt)?, parse(max)?)
+            }),
+            _ => Err(format!("`{text}` is neither one value nor MIN:OPT:MAX[:STEP]")),
         }
     }
 }
@@ -85,7 +136,10 @@ impl<T: fmt::Display + PartialEq> fmt::Display for Range<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.min == self.opt && self.opt == self.max {
             true => write!(f, "{}", self.opt),
-            false => write!(f, "{}:{}:{}", self.min, self.opt, self.max),
+            false => {
+                write!(f, "{}:{}:{}", self.min, self.opt, self.max)?;
+                self.step.iter().try_for_each(|step| write!(f, ":{step}"))
+            }
         }
     }
 }

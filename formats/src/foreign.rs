@@ -54,7 +54,10 @@ fn archive(file: &[u8]) -> String {
     };
     let has = |end: &str| archive.file_names().any(|name| name.ends_with(end));
     match () {
-        _ if has("data.pkl") || has("archive_format") => {
+        _ if has("archive_format") => {
+            "this is a PyTorch program; name it `.pt2`, and give it to the command that `pip install trtforge[torch]` installs".into()
+        }
+        _ if has("data.pkl") => {
             format!("this is a PyTorch file; {EXPORT_PYTORCH}")
         }
         _ if has("model.weights.h5") => {

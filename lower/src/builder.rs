@@ -235,7 +235,7 @@ impl Builder {
     }
 
     /// Makes the engine refuse inputs for which these two dimensions differ.
-    pub(crate) fn assert_equal(&self, a: &Dim, b: &Dim) -> Result<()> {
+    pub fn assert_equal(&self, a: &Dim, b: &Dim) -> Result<()> {
         let [a, b] = [a, b].map(Value::from_dim);
         let mut emitter = self.emitter.borrow_mut();
         let operands = [emitter.tensor(&a)?, emitter.tensor(&b)?];

@@ -1,10 +1,12 @@
-//! Lets the command line export checkpoints through `trtforge._checkpoints`.
+//! Lets the command line export checkpoints and programs through `trtforge._checkpoints`.
 
 use std::path::{Path, PathBuf};
 
 use pyo3::prelude::*;
-use trtforge::cli::{Checkpoint, Checkpoints};
-use trtforge::{Error, Result};
+use trtforge::cli::{Checkpoint, Checkpoints, Program};
+use trtforge::{Error, Result, ShapeOptions};
+
+use crate::{from_json, to_json};
 
 pub struct ThroughPyTorch;
 
@@ -24,5 +26,17 @@ impl Checkpoints for ThroughPyTorch {
 
     fn export(&self, place: &Path, folder: &Path) -> Result<()> {
         with_module(|module| module.call_method1("export", (place, folder)).map(drop))
+    }
+
+    fn export_program(
+        &self,
+        file: &Path,
+        shapes: &[ShapeOptions],
+        folder: &Path,
+    ) -> Result<Program> {
+        with_module(|module| {
+            let text = module.call_method1("export_program", (file, to_json(&shapes), folder))?;
+            from_json(&text.extract::<String>()?)
+        })
     }
 }

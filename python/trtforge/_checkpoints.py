@@ -1,11 +1,15 @@
-"""Hugging Face checkpoints for the command line, which takes an export as a decoder's folder."""
+"""What the command line has PyTorch export: Hugging Face checkpoints, and `.pt2` files."""
 
 import importlib.metadata
+import json
 import re
 import sys
 import warnings
 from pathlib import Path
+from typing import Any
 
+from trtforge import _native, _options, _sources
+from trtforge._tensors import pack
 from trtforge.errors import ConversionError, FileError, UnavailableError
 
 _NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -71,3 +75,29 @@ def export(place: Path, folder: Path) -> None:
     for part in (tokenizer, model.config):
         part.save_pretrained(folder)
     model.generation_config.to_json_file(folder / "generation_config.json")
+
+
+def export_program(file: Path, shapes: str, folder: Path) -> str:
+    """Takes the driver's `ShapeOptions` for each profile, and returns its `Program`."""
+    each = [
+        {
+            option: {named["name"]: _ends(named["value"]) for named in given}
+            for option, given in profile.items()
+        }
+        for profile in json.loads(shapes)
+    ]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        exported, _ = _sources.export(file, None, {"profiles": each}, folder)  # type: ignore[typeddict-item]
+    settings = json.loads(_options.settings(exported.options))
+    # The examples are within the program's own ranges, and need not be within the user's.
+    inputs = None if any(any(profile.values()) for profile in each) else folder / "inputs"
+    if inputs:
+        names = [*exported.arguments.layout.names, *settings["state"].values()]
+        _native.write_sample(inputs, names, [*map(pack, exported.with_state(exported.examples))])
+    model = exported.path.rename(folder / file.with_suffix(".onnx").name)
+    return _options.to_json({**settings, "model": model, "inputs": inputs})
+
+
+def _ends(given: _options.Report) -> list[Any]:
+    return [given[end] for end in ("min", "opt", "max", "step") if end in given]

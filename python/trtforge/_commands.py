@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any, NoReturn, Protocol, overload
 
 from trtforge import _native, _options
 from trtforge._generative import GenerativeModel
-from trtforge._models import CompiledModel, Engine, log_precision, logger
+from trtforge._models import CompiledModel, Engine, compiled, log_precision, logger, source_of
 from trtforge._options import FilePath, Options, Report, device_setting, to_json
-from trtforge._sources import Source
+from trtforge._sources import is_program_file
 from trtforge.errors import RegressionError
 
 if TYPE_CHECKING:
@@ -37,15 +37,16 @@ def compile(
 def compile(model: Any, *, example_inputs: Any = None, **options: Unpack[Options]) -> Any:
     """Converts a model, and returns a `CompiledModel`.
 
-    `model` is the path of an ONNX or TensorFlow model, bytes, an `onnx.ModelProto` or a
-    `torch.nn.Module`. A dynamic dimension needs a range, or else takes its size in
-    `example_inputs`. A module needs those: a tuple of its arguments, or a dict of them by name.
+    `model` is the path of an ONNX or TensorFlow model or of a `.pt2` file, bytes, an
+    `onnx.ModelProto`, a `torch.nn.Module` or an `ExportedProgram`. A dynamic dimension needs a
+    range, or else takes its size in `example_inputs`. A module needs those: a tuple of its
+    arguments, or a dict of them by name. What comes from PyTorch gives a `torch.nn.Module`.
 
     A model of transformers with `context` needs none, and gives a `GenerativeModel`.
     """
     if options.get("context") is not None and hasattr(model, "generation_config"):
         return GenerativeModel(model, example_inputs, options)
-    return CompiledModel(Source(model, example_inputs, options))
+    return compiled(source_of(model, example_inputs, options))
 
 
 def check(
@@ -56,7 +57,7 @@ def check(
     **options: Unpack[Options],
 ) -> Report:
     """Converts a model without building it. Nodes that do not convert are reported, not raised."""
-    source = Source(model, example_inputs, options)
+    source = source_of(model, example_inputs, options)
     return dict(json.loads(source.native.check(source.settings, html)))
 
 
@@ -68,8 +69,11 @@ def export(
     example_inputs: Any = None,
     **options: Unpack[Options],
 ) -> Report:
-    """Writes the converted model as ONNX that this TensorRT and later ones can build."""
-    source = Source(model, example_inputs, options)
+    """Writes the converted model as ONNX that this TensorRT and later ones can build.
+
+    `model` may be a compiled one, as for `check`, `bench` and `write_triton_model`.
+    """
+    source = source_of(model, example_inputs, options)
     report = dict(json.loads(source.native.export(source.settings, path, tensorrt)))
     log_precision(report["precision"])
     return report
@@ -85,7 +89,7 @@ def write_triton_model(
     **options: Unpack[Options],
 ) -> Report:
     """Adds a model to a repository for Triton Inference Server, as the next version of `name`."""
-    source, where = Source(model, example_inputs, options), to_json(device_setting(device))
+    source, where = source_of(model, example_inputs, options), to_json(device_setting(device))
     name = source.name if name is None else name
     report = dict(json.loads(source.native.triton(source.settings, repository, name, where)))
     log_precision(report["precision"])
@@ -123,19 +127,20 @@ def bench(
     inputs, options = None, _options.reusable(options)
     if (
         isinstance(model, str | os.PathLike)
+        and not is_program_file(model)
         and example_inputs is None
         and "calibrate" not in options
     ):
         path, settings = Path(model), _options.settings(options)
     else:
-        source = Source(model, example_inputs, options)
+        source = source_of(model, example_inputs, options)
         path, settings = source.folder / "model.onnx", source.settings
         if isinstance(source.contents, bytes):
             path.write_bytes(source.contents)
         else:
             path = Path(source.contents)
-        if example_inputs is not None:
-            source.write_inputs(inputs := source.folder / "inputs", example_inputs)
+        if source.example_inputs is not None:
+            source.write_inputs(inputs := source.folder / "inputs", source.example_inputs)
     benchmark = {
         "rounds": max(rounds, 1),
         "inputs": inputs,

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
 from trtforge import _native, _options, _tensors
-from trtforge._models import CompiledModel, Engine
+from trtforge._models import CompiledModel, Engine, compiled
 from trtforge._options import Options, Report
 from trtforge._sources import Source
 from trtforge.errors import OptionError
@@ -100,7 +100,7 @@ class GenerativeModel(Generative[CompiledModel]):
             axes = {name: dict(enumerate(sorted(known))) for name in examples}
             sources = rows and [first.arguments(row) for row in rows]
             own = {**given, "dims": dims, "dynamic_axes": axes, "calibrate": sources}
-            encoder = CompiledModel(Source(first, examples, cast(Options, own)))
+            encoder = compiled(Source(first, examples, cast(Options, own)))
             with evaluating(first):
                 encoded = first.for_decoder(examples)
         if is_file:

@@ -5,7 +5,7 @@ import logging
 from typing import Any
 
 from trtforge import _native, _tensors
-from trtforge._options import FilePath, Report, device_setting, gpu_number, to_json
+from trtforge._options import FilePath, Options, Report, device_setting, gpu_number, to_json
 from trtforge._sessions import Runnable
 from trtforge._sources import Source
 from trtforge._tensors import Tensors
@@ -17,9 +17,9 @@ logger = logging.getLogger("trtforge")
 class Engine(Runnable):
     """A TensorRT engine or, with fallback, an ONNX model that holds engines. It runs on a GPU."""
 
-    def __init__(self, native: _native.Artifact, source: Source | None = None) -> None:
+    def __init__(self, native: _native.Artifact) -> None:
         super().__init__(native.session, "gpu")
-        self._native, self._source = native, source
+        self._native = native
         self.report: Report = json.loads(native.report())
         """How it was built: times, size and TensorRT's version."""
 
@@ -32,10 +32,6 @@ class Engine(Runnable):
         if (gpu := gpu_number(device)) is None:
             raise OptionError("an engine is inspected on a GPU; CompiledModel.inspect needs none")
         return dict(json.loads(self._native.inspect(gpu)))
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Takes and returns what the module does, if it was built from one. See `CompiledModel`."""
-        return _call(self, self._source, args, kwargs)
 
 
 class CompiledModel(Runnable):
@@ -57,7 +53,7 @@ class CompiledModel(Runnable):
 
     def build(self) -> Engine:
         """Builds the engine in a child process, or takes it from the cache. That needs no GPU."""
-        return Engine(self._native.build(), self._source)
+        return Engine(self._native.build())
 
     def inspect(self, *, html: FilePath | None = None) -> Report:
         """Builds, and returns the engine's memory and kernels, and what costs speed."""
@@ -99,23 +95,23 @@ class CompiledModel(Runnable):
                 raise MismatchError(words, {**verdict, "comparisons": comparisons})
         return {**verdict, "comparisons": comparisons}
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Takes and returns what the PyTorch module does.
 
-        Any other model takes its inputs in order or by name, and returns one output or a tuple.
-        The device is chosen as by `run`.
-        """
-        return _call(self, self._source, args, kwargs)
+def compiled(source: Source) -> CompiledModel:
+    """For a PyTorch module, it is a module too."""
+    if source.module:
+        from trtforge._modules import CompiledModule
+
+        return CompiledModule(source, source.module)
+    return CompiledModel(source)
 
 
-def _call(model: Runnable, source: Source | None, args: tuple[Any, ...], kwargs: Report) -> Any:
-    if source and source.module:
-        tensors = source.module.flatten(args, kwargs)
-        return source.module.result([*model.run(tensors).values()], tensors)
-    if args and kwargs:
-        raise OptionError("give the inputs either in order or by name")
-    outputs = tuple(model.run(args or kwargs).values())
-    return outputs[0] if len(outputs) == 1 else outputs
+def source_of(model: Any, example_inputs: Any, options: Options) -> Source:
+    """A compiled model brings its options, and is not exported again."""
+    if not isinstance(model, CompiledModel):
+        return Source(model, example_inputs, options)
+    if options or example_inputs is not None:
+        raise OptionError("a compiled model keeps its options; for others, give the original")
+    return model._source
 
 
 def log_precision(precision: Report) -> None:

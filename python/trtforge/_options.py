@@ -15,7 +15,8 @@ Shape: TypeAlias = Sequence[int]
 
 
 class Profile(TypedDict, total=False):
-    """The ranges of one optimization profile. A range is one value, or `(min, opt, max)`."""
+    """The ranges of one optimization profile. A range is one value, `(min, opt, max)`, or
+    `(min, opt, max, step)` for `min` plus multiples of `step`."""
 
     dims: Mapping[str, int | Sequence[int]]
     """By the model's name for a dimension."""
@@ -100,10 +101,13 @@ def _range(option: str, name: str, given: Any) -> dict[str, Any]:
             ends = [one(end) for end in given]
         except TypeError:
             ends = []
-    if len(ends) != 3:
+    if len(ends) not in (3, 4):
         kind = "a number" if option == "dims" else "a shape"
-        raise OptionError(f"{option}[{name!r}] must be {kind} or (min, opt, max), not {given!r}")
-    return dict(zip(("min", "opt", "max"), ends, strict=True))
+        raise OptionError(
+            f"{option}[{name!r}] must be {kind} or (min, opt, max), with or without a step, "
+            f"not {given!r}"
+        )
+    return dict(zip(("min", "opt", "max", "step"), ends, strict=False))
 
 
 def profiles(options: Options) -> list[dict[str, dict[str, Any]]]:

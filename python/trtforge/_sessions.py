@@ -7,7 +7,7 @@ from trtforge import _native, _tensors
 from trtforge._devices import framework_of
 from trtforge._options import FilePath, device_setting, gpu_number, to_json
 from trtforge._tensors import Tensors
-from trtforge.errors import InputError
+from trtforge.errors import InputError, OptionError
 
 
 def _whole_numbers(values: Iterable[int], noun: str) -> list[int]:
@@ -125,9 +125,20 @@ class Runnable:
             given = given if isinstance(inputs, Mapping | tuple | list) else [inputs]
             gpus = (f"gpu:{gpu}" for gpu in map(_tensors.gpu_of, given) if gpu is not None)
             device = next(gpus, self._default_device)
+        return self.kept_session(device).run(inputs, stream=stream)
+
+    def kept_session(self, device: object) -> Session:
+        """The session that `run` uses there. Asking for it early builds and loads the engine."""
         if (number := gpu_number(device)) not in self._sessions:
             self._sessions[number] = self.session(device)
-        return self._sessions[number].run(inputs, stream=stream)
+        return self._sessions[number]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """`run` on inputs in order or by name. It returns one output, or a tuple."""
+        if args and kwargs:
+            raise OptionError("give the inputs either in order or by name")
+        outputs = tuple(self.run(args or kwargs).values())
+        return outputs[0] if len(outputs) == 1 else outputs
 
     def reset(self) -> None:
         """Resets the sessions that `run` keeps. Each device has state of its own."""

@@ -9,10 +9,41 @@ from typing import TYPE_CHECKING, Any
 
 from trtforge import _native, _options, _tensors
 from trtforge._options import FilePath, Options
-from trtforge.errors import InputError, OptionError
+from trtforge.errors import InputError, OptionError, UnavailableError
 
 if TYPE_CHECKING:
     from trtforge._torch import ExportedModule
+
+
+def is_program_file(model: Any) -> bool:
+    return isinstance(model, str | os.PathLike) and Path(model).suffix.lower() == ".pt2"
+
+
+def _is_from_pytorch(model: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return bool(torch and isinstance(model, torch.nn.Module | torch.export.ExportedProgram))
+
+
+def export(
+    model: Any, example_inputs: Any, options: Options, folder: Path
+) -> "tuple[ExportedModule, Any]":
+    """Exports a module, a program or its file. Also returns the example inputs that it used."""
+    try:
+        from trtforge import _programs, _torch
+    except ImportError as error:
+        raise UnavailableError(f"{error}; a .pt2 file needs `pip install trtforge[torch]`") from None
+    if {"context", "state"} & {*options}:
+        raise OptionError(
+            "a module's changing buffers become its state, and `compile` takes context= "
+            "for a model of transformers that generates; otherwise both are for model files"
+        )
+    model, check = _programs.load(model) if is_program_file(model) else model, None
+    if isinstance(model, sys.modules["torch"].export.ExportedProgram):
+        program = _programs.Program(model, example_inputs, options)
+        model, example_inputs = program.module, program.example_inputs
+        options, check = program.options, program.check
+    exported = _torch.ExportedModule(model, example_inputs, options, folder, check=check)
+    return exported, example_inputs
 
 
 class Source:
@@ -25,15 +56,9 @@ class Source:
         options = _options.reusable(options)
         # A wrong option is reported before a long export.
         _options.settings(options)
-        if "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module):
-            from trtforge import _torch
-
-            if {"context", "state"} & {*options}:
-                raise OptionError(
-                    "a module's changing buffers become its state, and `compile` takes context= "
-                    "for a model of transformers that generates; otherwise both are for model files"
-                )
-            self.module = _torch.ExportedModule(model, example_inputs, options, self.folder)
+        self.example_inputs = example_inputs
+        if is_program_file(model) or _is_from_pytorch(model):
+            self.module, self.example_inputs = export(model, example_inputs, options, self.folder)
             model, options = self.module.path, self.module.options
             example_inputs = self.module.examples
         elif "dynamic_axes" in options:
@@ -88,5 +113,5 @@ def _contents(model: Any) -> bytes | FilePath:
         return bytes(model)
     if hasattr(model, "SerializeToString"):
         return bytes(model.SerializeToString())
-    kinds = "a path, bytes, an onnx.ModelProto or a torch.nn.Module"
+    kinds = "a path, bytes, an onnx.ModelProto, a torch.nn.Module or an ExportedProgram"
     raise OptionError(f"a model is {kinds}, not {type(model).__name__}")

@@ -1,9 +1,7 @@
 """A PyTorch module as an ONNX model, through PyTorch's own exporter."""
 
-import inspect
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,25 +11,26 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
+from trtforge import _exporter
+from trtforge._layouts import Arguments, Layout, as_real, split
 from trtforge._options import Options, Profile, Report, profiles
+from trtforge._sessions import Runnable
 from trtforge._state import first_call, holding, preserved, same_noise, values_of
 from trtforge._tensors import gpu_of
-from trtforge._traces import Axes, Ranges, Sums, Trace
-from trtforge.errors import ConversionError, InputError, OptionError, UnavailableError
-
-
-def _name(path: Sequence[Any]) -> str:
-    """Such as `past_0_1` for `past[0][1]`."""
-    steps = (getattr(key, "key", getattr(key, "idx", getattr(key, "name", key))) for key in path)
-    return "_".join(map(str, steps))
+from trtforge._traces import Axes, Ranges, Sums, Trace, nearest, span
+from trtforge.errors import ConversionError, Error, FileError, InputError, OptionError
 
 
 @contextmanager
 def evaluating(module: Any) -> Iterator[None]:
     """Dropout is off meanwhile, and batch statistics stay as they are."""
     modes = [(part, part.training) for part in module.modules()]
-    module.eval()
     try:
+        # The module of an exported program refuses, since its mode is fixed.
+        with suppress(NotImplementedError):
+            module.eval()
+        for part, _ in modes:
+            part.training = False
         with torch.no_grad():
             yield
     finally:
@@ -39,10 +38,14 @@ def evaluating(module: Any) -> Iterator[None]:
             part.training = is_training
 
 
-def _as_real(value: Any) -> Any:
-    """ONNX has no complex numbers, so a last axis holds their two parts."""
-    is_complex = torch.is_tensor(value) and value.is_complex()
-    return torch.view_as_real(value.resolve_conj()) if is_complex else value
+@contextmanager
+def _own_failure(inputs: str) -> Iterator[None]:
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        raise InputError(f"the module fails on {inputs}: {_exporter.cause_of(error)}") from error
 
 
 class _Flat(torch.nn.Module):  # type: ignore[misc]
@@ -58,33 +61,7 @@ class _Flat(torch.nn.Module):  # type: ignore[misc]
         with holding(self.module, self.state, tensors[count:]):
             leaves = pytree.tree_leaves(self.call(self.module, tensors[:count]))
             leaves += [value.clone() for value in values_of(self.module, self.state)]
-        return tuple(_as_real(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor))
-
-
-class _Layout:
-    """Where the tensors lie in a nest of tuples and dicts. Its other leaves are constants."""
-
-    def __init__(self, nest: Any) -> None:
-        leaves, self.spec = pytree.tree_flatten_with_path(nest)
-        self.constants = {at: x for at, (_, x) in enumerate(leaves) if not torch.is_tensor(x)}
-        self.paths = [path for path, _ in leaves]
-        self.names = [_name(path) for path, leaf in leaves if torch.is_tensor(leaf)]
-
-    def fill(self, tensors: Sequence[Any]) -> Any:
-        rest, count = iter(tensors), len(self.paths)
-        leaves = [self.constants[at] if at in self.constants else next(rest) for at in range(count)]
-        return pytree.tree_unflatten(leaves, self.spec)
-
-    def tensors(self, nest: Any) -> list[Any]:
-        by_path = {_name(path): leaf for path, leaf in pytree.tree_flatten_with_path(nest)[0]}
-        if by_path.keys() != {*map(_name, self.paths)}:
-            expected = ", ".join(map(_name, self.paths))
-            raise InputError(f"the module was compiled for {expected}, not {', '.join(by_path)}")
-        for at, constant in self.constants.items():
-            given = by_path[name := _name(self.paths[at])]
-            if torch.is_tensor(given) or given != constant:
-                raise InputError(f"the module was compiled for {name}={constant!r}, not {given!r}")
-        return [by_path[name] for name in self.names]
+        return tuple(as_real(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor))
 
 
 class ExportedModule:
@@ -97,31 +74,32 @@ class ExportedModule:
         options: Options,
         folder: Path,
         sums: Sums | None = None,
+        check: Callable[[list[Ranges]], None] | None = None,
     ) -> None:
         if example_inputs is None:
             raise OptionError("a PyTorch module needs example_inputs: a tuple of its arguments")
-        self._module, self._signature = module, inspect.signature(module.forward)
-        arguments = self._bind(*self._split(example_inputs))
-        self._inputs = _Layout(arguments)
-        self.examples = self._inputs.tensors(arguments)
-        with evaluating(module):
-            result, state = first_call(module, partial(self._call, module), self.examples)
-        self._flat = _Flat(module, self._call, state)
+        self.module, self.arguments = module, Arguments(module, example_inputs)
+        self.examples, self._names = self.arguments.examples, self.arguments.layout.names
+        with evaluating(module), _own_failure("its example inputs"):
+            result, state = first_call(module, partial(self.arguments.call, module), self.examples)
+        self._flat = _Flat(module, self.arguments.call, state)
         self._flat.training = False
         self._first_state = [x.detach().clone() for x in values_of(module, state)]
         self._sampled_state = self._first_state
         self._state = {f"next.{name}": f"self.{name}" for name in state}
-        self._outputs = _Layout(result)
-        self._is_complex = [x.is_complex() for x in self._outputs.tensors(result)]
-        for at, leaf in self._outputs.constants.items():
+        self._outputs = Layout(result)
+        self._other_outputs: dict[object, Layout] = {}
+        for place, leaf in self._outputs.constants().items():
             if leaf is not None:
-                place, kind = _name(self._outputs.paths[at]) or "result", type(leaf).__name__
                 raise ConversionError(
-                    f"the module's output `{place}` is a {kind}; have it return tensors only"
+                    f"the module's output `{place or 'result'}` is a {type(leaf).__name__}; "
+                    "have it return tensors only"
                 )
 
         axes = self._axis_names(options)
         ranges = [self._ranges(profile, axes) for profile in profiles(options)]
+        if check:
+            check(ranges)
         self.path = folder / "model.onnx"
         self._export(ranges, axes, sums or {})
         each = [
@@ -132,37 +110,10 @@ class ExportedModule:
         self.options: Options = {**options, "dims": {}, "shapes": {}, "profiles": each}
         self.options["state"] = self._state
 
-    @staticmethod
-    def _split(inputs: Any) -> tuple[tuple[Any, ...], Report]:
-        if isinstance(inputs, Mapping):
-            return (), dict(inputs)
-        return (tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)), {}
-
-    def _bind(self, args: tuple[Any, ...], kwargs: Report) -> Report:
-        """The arguments by name, however they were passed."""
-        try:
-            bound = self._signature.bind(*args, **kwargs).arguments
-        except TypeError as error:
-            raise InputError(f"these are no arguments of the module: {error}") from None
-        for name, parameter in self._signature.parameters.items():
-            if parameter.kind == parameter.VAR_KEYWORD:
-                bound.update(bound.pop(name, {}))
-        return dict(bound)
-
-    def _call(self, module: Any, tensors: Sequence[Any]) -> Any:
-        arguments = self._inputs.fill(tensors)
-        args: list[Any] = []
-        # In order as far as that goes, since hooks and wrappers look there.
-        for name, parameter in self._signature.parameters.items():
-            if name not in arguments or parameter.kind >= parameter.KEYWORD_ONLY:
-                break
-            value = arguments.pop(name)
-            args += value if parameter.kind == parameter.VAR_POSITIONAL else [value]
-        return module(*args, **arguments)
-
     def _axis_names(self, options: Options) -> Axes:
         """Unless `dynamic_axes` says otherwise, `batch` is the first axis of every input."""
-        ranks = {name: x.dim() for name, x in zip(self._inputs.names, self.examples, strict=True)}
+        inputs = zip(self._names, self.examples, self.arguments.layout.dtypes, strict=True)
+        ranks = {name: x.dim() - dtype.is_complex for name, x, dtype in inputs}
         dims = {name for profile in profiles(options) for name in profile["dims"]}
         shaped = [name for profile in profiles(options) for name in profile["shapes"]]
         default = {name: {0: "batch"} for name, rank in ranks.items() if rank and "batch" in dims}
@@ -182,57 +133,44 @@ class ExportedModule:
         return {n: {at % ranks[n]: dim for at, dim in axes.items()} for n, axes in given.items()}
 
     def _ranges(self, profile: Report, axes: Axes) -> Ranges:
-        def ends(name: str, shape: Sequence[int]) -> dict[str, list[int]]:
-            dims = {at: profile["dims"][dim] for at, dim in axes.get(name, {}).items()}
-            return {
-                end: [dims[at][end] if at in dims else size for at, size in enumerate(shape)]
-                for end in ("min", "opt", "max")
-            }
+        def ends(name: str, example: Any, dtype: Any) -> dict[str, list[int]]:
+            shape = example.shape[: example.dim() - dtype.is_complex]
+            given = profile["shapes"].get(name)
+            if given and any(len(sizes) != len(shape) for sizes in given.values()):
+                raise OptionError(f"shapes[{name!r}] needs the {len(shape)} axes of its example")
+            fixed = [{"min": size, "opt": size, "max": size} for size in example.shape]
+            for at in range(len(shape)):
+                if given:
+                    fixed[at] = {end: sizes[at] for end, sizes in given.items()}
+                elif at in axes.get(name, {}):
+                    fixed[at] = profile["dims"][axes[name][at]]
+                if fixed[at]["min"] > fixed[at]["max"]:
+                    raise OptionError(f"axis {at} of `{name}` needs MIN <= OPT <= MAX")
+            return {end: [dim.get(end, 1) for dim in fixed] for end in ("min", "opt", "max", "step")}
 
-        examples = zip(self._inputs.names, self.examples, strict=True)
-        return {name: profile["shapes"].get(name) or ends(name, x.shape) for name, x in examples}
+        each = map(ends, self._names, self.examples, self.arguments.layout.dtypes)
+        return dict(zip(self._names, each, strict=True))
 
     def _export(self, ranges: list[Ranges], axes: Axes, sums: Sums) -> None:
         traced, dynamic = [], []
-        for name, example in zip(self._inputs.names, self.examples, strict=True):
-            shapes = [shape for profile in ranges for shape in profile[name].values()]
-            if any(len(shape) != example.dim() for shape in shapes):
-                raise OptionError(f"shapes[{name!r}] needs the {example.dim()} axes of its example")
-            sizes = [*zip(*shapes, strict=True)]
-            varying = [at for at, each in enumerate(sizes) if min(each) < max(each)]
-            # The exporter takes a size of 0 or 1 for a constant.
-            shape = [
-                min(max(size, 2, min(each)), max(each))
-                for size, each in zip(example.shape, sizes, strict=True)
-            ]
-            traced.append(_resized(example, shape))
+        for name, example in zip(self._names, self.examples, strict=True):
+            spans = [[span(each[name], at) for each in ranges] for at in range(example.dim())]
+            traced.append(_resized(example, [*map(_size_to_trace, example.shape, spans)]))
+            varying = [at for at, each in enumerate(spans) if len(each[0]) > 1 or len({*each}) > 1]
             dynamic.append(
                 {at: axes.get(name, {}).get(at, torch.export.Dim.DYNAMIC) for at in varying}
             )
         outputs = [n if n[:1].isalpha() else f"output_{n}".rstrip("_") for n in self._outputs.names]
-        outputs = [f"output_{name}" if name in self._inputs.names else name for name in outputs]
-        try:
-            with evaluating(self._module), preserved(self._module), warnings.catch_warnings():
-                # Two inputs may well share a dimension.
-                warnings.filterwarnings("ignore", "# The axis name")
-                program = torch.onnx.export(
-                    self._flat,
-                    ([*traced, *self._first_state],),
-                    input_names=[*self._inputs.names, *self._state.values()],
-                    output_names=[*outputs, *self._state],
-                    dynamic_shapes=(dynamic + [{}] * len(self._state),) if any(dynamic) else None,
-                    dynamo=True,
-                    # Its optimizer takes minutes for a deep model, and the passes do the same.
-                    optimize=False,
-                    verbose=False,
-                )
-        except ImportError as error:
-            raise UnavailableError(
-                f"{error}; PyTorch's exporter needs `pip install onnxscript`"
-            ) from error
-        except torch.onnx.OnnxExporterError as error:
-            raise ConversionError(f"PyTorch cannot export the module: {error}") from error
-        self._check(Trace(program.exported_program, self._inputs.names, axes, sums), ranges)
+        outputs = [f"output_{name}" if name in self._names else name for name in outputs]
+        with evaluating(self.module), preserved(self.module):
+            program = _exporter.export(
+                self._flat,
+                [*traced, *self._first_state],
+                input_names=[*self._names, *self._state.values()],
+                output_names=[*outputs, *self._state],
+                dynamic_shapes=(dynamic + [{}] * len(self._state),) if any(dynamic) else None,
+            )
+        self._check(Trace(program.exported_program, self._names, axes, sums), ranges)
         # It comes with `onnxscript`, whose absence has its own error above.
         import onnx_ir
 
@@ -241,7 +179,10 @@ class ExportedModule:
             # An input's default is the state's first value.
             value.const_value = onnx_ir.tensor(first.cpu(), name=value.name)
             program.model.graph.register_initializer(value)
-        program.save(self.path, external_data=True)
+        try:
+            program.save(self.path, external_data=True)
+        except OSError as error:
+            raise FileError(f"cannot write the export to {self.path}: {error}") from error
 
     def _check(self, trace: Trace, ranges: list[Ranges]) -> None:
         """PyTorch's own operators branch on sizes too, harmlessly, so only results can tell."""
@@ -251,57 +192,70 @@ class ExportedModule:
             try:
                 with same_noise():
                     expected = self._run(inputs, self._first_state)
-            except (RuntimeError, ValueError, IndexError, AssertionError):
+            except InputError:
                 # The module has no result for these shapes either.
                 continue
             with same_noise():
                 if not trace.gives([*inputs, *self._first_state], expected):
-                    given = zip(self._inputs.names, shapes, strict=True)
+                    given = zip(self._names, shapes, strict=True)
                     raise ConversionError(
                         "the module branches on a size, and its export is wrong for "
                         f"{', '.join(f'`{name}` of {list(shape)}' for name, shape in given)}; "
-                        "narrow the ranges, give equal dimensions one name in dynamic_axes=, "
-                        "or compute both sides with torch.where"
+                        "narrow the ranges or give them a step, give equal dimensions one name in "
+                        "dynamic_axes=, or compute both sides with torch.where"
                     )
 
-    as_real = staticmethod(_as_real)
-
-    def flatten(self, args: tuple[Any, ...], kwargs: Report) -> list[Any]:
-        """The model's inputs for a call of the module."""
-        return self._inputs.tensors(self._bind(args, kwargs))
+    as_real = staticmethod(as_real)
 
     def tensors_of(self, inputs: Any) -> list[Any]:
-        """The same for arguments in the form of `example_inputs`."""
-        return self.flatten(*self._split(inputs))
+        """The model's inputs for arguments in the form of `example_inputs`."""
+        return self.arguments.tensors(*split(inputs))[0]
 
-    def result(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> Any:
-        """What the module would return, on the device of its inputs."""
+    def run_on(self, model: Runnable, args: tuple[Any, ...], kwargs: Report) -> Any:
+        """What the module would return for this call, on the device of its inputs."""
+        inputs, changes = self.arguments.tensors(args, kwargs)
         gpus = [gpu for gpu in map(gpu_of, inputs) if gpu is not None]
-        tensors = (to_torch(x).to(f"cuda:{gpus[0]}" if gpus else "cpu") for x in outputs)
-        pairs = zip(tensors, self._is_complex, strict=True)
-        return self._outputs.fill(
-            [torch.view_as_complex(x) if is_pair else x for x, is_pair in pairs]
-        )
+        outputs = model.run(inputs).values()
+        tensors = [to_torch(x).to(f"cuda:{gpus[0]}" if gpus else "cpu") for x in outputs]
+        return self._outputs_for(changes).fill(tensors)
+
+    def _outputs_for(self, changes: Report) -> Layout:
+        """Only the module knows which class holds its tensors after such a change."""
+        if (key := (*changes.items(),)) and key not in self._other_outputs:
+            with self._undisturbed(), same_noise():
+                layout = Layout(self.arguments.call(self.module, self._like(self.examples), **changes))
+            if layout.dtypes != self._outputs.dtypes:
+                raise InputError(f"the module returns other tensors with {changes}; compile it so")
+            self._other_outputs[key] = layout
+        return self._other_outputs.get(key, self._outputs)
+
+    def _like(self, tensors: Sequence[Any]) -> list[Any]:
+        pairs = zip(tensors, self.examples, strict=True)
+        return [to_torch(x).to(example, copy=True) for x, example in pairs]
+
+    @contextmanager
+    def _undisturbed(self) -> Iterator[None]:
+        # TF32 is cuDNN's default, and would make the reference the less exact side.
+        exact = torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
+        with _own_failure("these inputs"), evaluating(self.module), exact:
+            with preserved(self.module) as kept, kept:
+                yield
 
     def _run(self, tensors: Sequence[Any], state: Sequence[Any]) -> list[Any]:
         """The module's own outputs, and then its next state."""
-        like = zip(tensors, self.examples, strict=True)
-        moved = [to_torch(x).to(example, copy=True) for x, example in like]
-        # TF32 is cuDNN's default, and would make the reference the less exact side.
-        exact = torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
-        with evaluating(self._module), exact, preserved(self._module) as kept, kept:
+        with self._undisturbed():
             # An output may be a view of what is restored.
-            return [x.clone() for x in self._flat([*moved, *state])]
+            return [x.clone() for x in self._flat([*self._like(tensors), *state])]
 
     def reference(self, tensors: Sequence[Any]) -> list[Any]:
         """The module's own outputs in its first call."""
-        return self._run(tensors, self._first_state)[: len(self._is_complex)]
+        return self._run(tensors, self._first_state)[: len(self._outputs.names)]
 
     def with_state(self, tensors: Sequence[Any]) -> list[Any]:
         """A sample's inputs, and then the state that the samples before it have led to."""
         state = self._sampled_state
         if state:
-            self._sampled_state = self._run(tensors, state)[len(self._is_complex) :]
+            self._sampled_state = self._run(tensors, state)[len(self._outputs.names) :]
         return [*tensors, *state]
 
     def trials(self, inputs: list[Report]) -> list[list[Any]]:
@@ -316,8 +270,17 @@ def to_torch(value: Any) -> Any:
     return torch.as_tensor(value)
 
 
+def _size_to_trace(example: int, spans: list[range]) -> int:
+    """The exporter takes a size of 0 or 1 for a constant."""
+    sizes = (nearest(each, size) for each in spans for size in (example, 1 + each.step))
+    return min(sizes, key=lambda size: (size < 2, abs(size - example)))
+
+
 def _resized(tensor: Any, shape: Sequence[int]) -> Any:
     """Repeating its own elements keeps token ids and masks valid."""
+    if [*tensor.shape] == [*shape]:
+        # Its strides stay, which decide whether the module can view it.
+        return tensor.detach().clone()
     rows = len(tensor) if tensor.dim() else 0
     for axis, size in enumerate(shape):
         if not tensor.shape[axis]:

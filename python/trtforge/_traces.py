@@ -9,7 +9,7 @@ import torch
 from trtforge.errors import ConversionError
 
 Ranges = dict[str, dict[str, list[int]]]
-"""By the name of an input, its `min`, `opt` and `max` shapes."""
+"""By the name of an input, its `min`, `opt` and `max` shapes, and the `step` of each axis."""
 Axes = dict[str, dict[int, str]]
 """By the name of an input and an axis, the name of that dimension."""
 Sums = dict[str, tuple[str, ...]]
@@ -17,7 +17,49 @@ Sums = dict[str, tuple[str, ...]]
 Shapes = tuple[tuple[int, ...], ...]
 
 # Enough for a condition on a remainder to go both ways.
-_SIZES_FROM_THE_LEAST = 64
+SIZES_FROM_THE_LEAST = 64
+
+
+def span(ends: dict[str, list[int]], axis: int) -> range:
+    return range(ends["min"][axis], ends["max"][axis] + 1, max(ends["step"][axis], 1))
+
+
+def nearest(sizes: range, size: int) -> int:
+    """The largest of `sizes` up to `size`, or else the least."""
+    return sizes[min(max(size - sizes.start, 0) // sizes.step, len(sizes) - 1)]
+
+
+def _input_sizes(program: Any) -> list[Any]:
+    values = {node.name: node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")}
+    inputs = (values.get(key) for key in program.graph_signature.user_inputs)
+    return [x.shape for x in inputs if torch.is_tensor(x)]
+
+
+def input_shapes(program: Any) -> list[list[Any]]:
+    """The dimensions of each tensor that a program takes, as expressions."""
+    return [
+        [sympy.sympify(size if isinstance(size, int) else size.node.expr) for size in shape]
+        for shape in _input_sizes(program)
+    ]
+
+
+def check_bounds(shapes: dict[str, list[Any]], known: Any, ranges: list[Ranges], subject: str) -> None:
+    """`known` has a program's bounds for its dimensions."""
+    for name, shape in shapes.items():
+        for axis, size in enumerate(shape):
+            sizes = [profile[name][end][axis] for profile in ranges for end in ("min", "max")]
+            if size.is_number:
+                lowest = highest = int(size)
+            elif bounds := known.get(size):
+                # A bound of 2 may be only the tracer's own, which `untraced_shapes` tries.
+                lowest, highest = (0 if bounds.lower <= 2 else bounds.lower), bounds.upper
+            else:
+                continue
+            if min(sizes) < lowest or max(sizes) > highest:
+                raise ConversionError(
+                    f"{subject} holds only for sizes from {lowest} to {highest} on "
+                    f"axis {axis} of `{name}`, not from {min(sizes)} to {max(sizes)}"
+                )
 
 
 class Trace:
@@ -25,18 +67,10 @@ class Trace:
 
     def __init__(self, program: Any, names: Sequence[str], axes: Axes, sums: Sums) -> None:
         self._program = program
-        values = {
-            node.name: node.meta["val"] for node in program.graph.find_nodes(op="placeholder")
-        }
-        shapes = [values[key].shape for key in program.graph_signature.user_inputs]
+        shapes = _input_sizes(program)
         symbolic = [size.node for shape in shapes for size in shape if not isinstance(size, int)]
         self._traced = {node.expr: node.hint for node in symbolic if node.expr.is_symbol}
-        self._shapes = {
-            name: [
-                sympy.sympify(size if isinstance(size, int) else size.node.expr) for size in shape
-            ]
-            for name, shape in zip(names, shapes[: len(names)], strict=True)
-        }
+        self._shapes = dict(zip(names, input_shapes(program), strict=False))
         bounds = program.range_constraints
         self._conditions = [size >= bounds[size].lower for size in self._traced if size in bounds]
         if symbolic:
@@ -57,21 +91,7 @@ class Trace:
         self._ties = {size: totals.get(same, same) for size, same in self._ties.items()}
 
     def check_bounds(self, ranges: list[Ranges]) -> None:
-        for name, shape in self._shapes.items():
-            for axis, size in enumerate(shape):
-                sizes = [end[axis] for profile in ranges for end in profile[name].values()]
-                if size.is_number:
-                    lowest = highest = int(size)
-                elif bounds := self._program.range_constraints.get(size):
-                    # A bound of 2 may be only the tracer's own, which `untraced_shapes` tries.
-                    lowest, highest = (0 if bounds.lower <= 2 else bounds.lower), bounds.upper
-                else:
-                    continue
-                if min(sizes) < lowest or max(sizes) > highest:
-                    raise ConversionError(
-                        f"the module's code holds only for sizes from {lowest} to {highest} on "
-                        f"axis {axis} of `{name}`, not from {min(sizes)} to {max(sizes)}"
-                    )
+        check_bounds(self._shapes, self._program.range_constraints, ranges, "the module's code")
 
     def untraced_shapes(self, ranges: list[Ranges]) -> list[Shapes]:
         """For each condition that the ranges can break, input shapes that do."""
@@ -89,20 +109,22 @@ class Trace:
     def _sizes_to_try(self, condition: Any, profile: Ranges) -> Iterator[dict[Any, int]]:
         """One dimension varies, while the others are as traced or at one end of their ranges."""
         spans = {
-            size: range(profile[name]["min"][axis], profile[name]["max"][axis] + 1)
+            size: span(profile[name], axis)
             for name, shape in self._shapes.items()
             for axis, size in enumerate(shape)
             if size in self._traced
         }
-        traced = {s: min(max(self._traced[s], span[0]), span[-1]) for s, span in spans.items()}
+        traced = {size: nearest(sizes, self._traced[size]) for size, sizes in spans.items()}
         varying = sorted(condition.free_symbols, key=str)
         ends = [{size: spans[size][end] for size in varying} for end in (0, -1)]
         near = [abs(int(n)) + step for n in condition.atoms(sympy.Integer) for step in (-1, 0, 1)]
         for others in ({}, *ends):
             for size in varying:
-                span = spans[size]
-                values = {*span[:_SIZES_FROM_THE_LEAST], *near, *traced.values(), span[-1]}
-                yield from ({**traced, **others, size: n} for n in sorted(values) if n in span)
+                sizes = spans[size]
+                around = [n + way * (sizes.step - 1) for n in near for way in (0, 1)]
+                values = {*sizes[:SIZES_FROM_THE_LEAST], *around, *traced.values(), sizes[-1]}
+                for n in sorted({nearest(sizes, n) for n in values}):
+                    yield {**traced, **others, size: n}
 
     def gives(self, inputs: Sequence[Any], expected: Sequence[Any]) -> bool:
         """Whether the traced operators compute this, but for rounding."""

@@ -44,7 +44,7 @@ impl Segment {
     /// The options with which TensorRT builds this segment.
     pub fn build_options(&self, settings: &Settings) -> BuildOptions {
         let range = |input: &Input| {
-            let Range { min, opt, max } = input.range();
+            let Range { min, opt, max, .. } = input.range();
             let values = input.value_range().map(|range| [range.min.0, range.opt.0, range.max.0]);
             ShapeRange { input: input.name.clone(), min: min.0, opt: opt.0, max: max.0, values }
         };

@@ -19,7 +19,7 @@ use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::Error;
-pub use checkpoints::{Checkpoint, Checkpoints};
+pub use checkpoints::{Checkpoint, Checkpoints, Program};
 use commands::{
     bench, build, check, doctor, exec, export, generate, inspect, ops, run, triton, verify,
 };
@@ -127,17 +127,8 @@ fn completions(shell: clap_complete::Shell) -> Result<Status> {
 
 fn dispatch(mut cli: Cli, host: Option<&dyn Checkpoints>) -> Result<Status> {
     // This comes first, since Python does not see the Ctrl-C that the environment takes.
-    let exported = match (&mut cli.command, host) {
-        (
-            Command::Bench(bench::Args { model, .. })
-            | Command::Build(build::Args { model, .. })
-            | Command::Generate(generate::Args { model, .. })
-            | Command::Inspect(inspect::Args { model, .. })
-            | Command::Verify(verify::Args { model, .. }),
-            Some(host),
-        ) => checkpoints::export(model, host)?,
-        _ => None,
-    };
+    let exported =
+        host.map(|host| checkpoints::export(&mut cli.command, host)).transpose()?.flatten();
     match &cli.command {
         Command::Bench(_) if cli.options.costs.is_empty() => {
             cli.options.costs = vec!["cpu".into(), "wall".into()]
@@ -148,7 +139,7 @@ fn dispatch(mut cli: Cli, host: Option<&dyn Checkpoints>) -> Result<Status> {
         _ => {}
     }
     let environment = Environment::start(cli.options)?;
-    environment.will_read(exported.iter().flat_map(|exported| &exported.checkpoint.files))?;
+    environment.will_read(exported.iter().flat_map(|exported| &exported.files))?;
     if matches!(cli.command, Command::Ops(_) | Command::Doctor | Command::Completions { .. }) {
         environment.check_trace()?;
     }

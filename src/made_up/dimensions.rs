@@ -162,14 +162,15 @@ impl<'p> Dimensions<'p> {
     pub fn point(&self, corner: Corner, guess: &Guess) -> Option<Point> {
         let mut numbers: Vec<_> = self.slots.iter().map(|variable| variable.range.min).collect();
         for (number, slot) in self.variables(guess.ties_equal_ranges).into_iter().enumerate() {
-            let Variable { range: Range { min, opt, max }, role, .. } = self.slots[slot];
+            let Variable { range: range @ Range { min, opt, max, .. }, role, .. } =
+                self.slots[slot];
             numbers[slot] = match (corner, role) {
                 (Corner::All(true), _) => max,
                 (Corner::Mixed(bit, is_set), _) if (number >> bit & 1 == 1) == is_set => max,
                 (Corner::All(_) | Corner::Mixed(..), _) => min,
-                (Corner::Small { batch, .. }, Role::Batch) => batch.clamp(min, max),
-                (Corner::Small { tokens, .. }, Role::Tokens) => tokens.clamp(min, max),
-                (Corner::Small { tokens, .. }, Role::Other) => (4 * tokens).clamp(min, max),
+                (Corner::Small { batch, .. }, Role::Batch) => range.nearest(batch),
+                (Corner::Small { tokens, .. }, Role::Tokens) => range.nearest(tokens),
+                (Corner::Small { tokens, .. }, Role::Other) => range.nearest(4 * tokens),
                 (Corner::Small { .. }, Role::Value) | (Corner::Opt, _) => opt,
             };
         }
@@ -177,9 +178,7 @@ impl<'p> Dimensions<'p> {
             let total = |numbers: &[i64]| {
                 terms.iter().map(|&term| numbers[term]).fold(*offset, i64::saturating_add)
             };
-            let clamped = |slot: usize, number: i64| {
-                number.clamp(self.slots[slot].range.min, self.slots[slot].range.max)
-            };
+            let clamped = |slot: usize, number: i64| self.slots[slot].range.nearest(number);
             numbers[*sum] = clamped(*sum, total(&numbers));
             for &term in terms {
                 numbers[term] = clamped(

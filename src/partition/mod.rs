@@ -150,7 +150,7 @@ fn check_names(model: &Model, constraints: &Constraints) -> Result<()> {
         if !names.contains(&**name) && !name.rsplit_once('_').is_some_and(is_axis) {
             bad_setting!(Dims, "the model has no dimension `{name}`");
         }
-        value.check_order(Setting::Dims, &format!("`{name}={value}`"))?;
+        value.checked(Setting::Dims, &format!("`{name}={value}`"))?;
     }
     Ok(())
 }

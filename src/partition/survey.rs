@@ -284,8 +284,11 @@ impl Survey {
             };
             let is_named =
                 dim.fixed().is_none() && dim.symbols().iter().all(|symbol| symbol.name().is_some());
+            let given = dim.as_symbol().and_then(|symbol| self.ranges.get(symbol.name()?));
+            let step =
+                given.filter(|given| given.min == min && min < max).and_then(|given| given.step);
             Dimension {
-                range: Range { min, opt, max }.map(|&end| end as usize),
+                range: Range { step, ..Range::new(min, opt, max) }.map(|&end| end as usize),
                 name: is_named.then(|| dim.to_string()),
             }
         };

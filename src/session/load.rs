@@ -83,11 +83,11 @@ impl Artifact {
 fn input_of(port: &EnginePort, profile: usize) -> Input {
     let range = &port.ranges[profile];
     let dim = |axis: usize| Dimension {
-        range: Range { min: range.min[axis], opt: range.opt[axis], max: range.max[axis] },
+        range: Range::new(range.min[axis], range.opt[axis], range.max[axis]),
         name: port.dimension_names.get(axis).cloned().flatten(),
     };
     let values = range.values.iter().flat_map(|[min, opt, max]| {
-        (0..opt.len()).map(|index| Range { min: min[index], opt: opt[index], max: max[index] })
+        (0..opt.len()).map(|index| Range::new(min[index], opt[index], max[index]))
     });
     let dims = (0..range.opt.len()).map(dim).collect();
     Input { name: port.name.clone(), dtype: port.dtype, dims, values: values.collect() }

@@ -59,16 +59,22 @@ impl Dimension {
     }
 }
 
+/// One range for all axes or elements.
+fn joined<T: Copy + From<u8>>(ranges: &[Range<T>]) -> Range<Shape<T>> {
+    let steps = || Shape(ranges.iter().map(|range| range.step.unwrap_or(1.into())).collect());
+    let step = ranges.iter().any(|range| range.step.is_some()).then(steps);
+    Range { step, ..Range::ENDS.map(|pick| Shape(ranges.iter().map(pick).collect())) }
+}
+
 impl Input {
     /// Its MIN, OPT and MAX shapes.
     pub fn range(&self) -> Range<Shape> {
-        Range::ENDS.map(|pick| Shape(self.dims.iter().map(|dim| pick(&dim.range)).collect()))
+        joined(&Vec::from_iter(self.dims.iter().map(|dim| dim.range)))
     }
 
     /// The MIN, OPT and MAX of [`Input::values`], if it has any.
     pub fn value_range(&self) -> Option<Range<Shape<i64>>> {
-        let range = Range::ENDS.map(|pick| Shape(self.values.iter().map(pick).collect()));
-        (!self.values.is_empty()).then_some(range)
+        (!self.values.is_empty()).then(|| joined(&self.values))
     }
 
     /// Whether it may have more than one shape.
@@ -100,13 +106,25 @@ impl Input {
     ) -> trtforge_lower::Result<Value> {
         let shape = self.dims.iter().map(|dim| dim.symbol(symbols)).collect();
         let input = builder.input(&self.name, self.dtype, shape)?;
-        if self.values.is_empty() {
-            return Ok(input);
-        }
         let symbol = |(name, range): (String, Range<i64>)| {
             Dim::symbol(Some(&name), Bounds::new(range.min, range.max))
         };
-        Ok(builder.with_elements(&input, self.named_values().map(symbol).collect()))
+        let elements = Vec::from_iter(self.named_values().map(symbol));
+        let axes = self.dims.iter().map(|dim| dim.range.map(|&end| end as i64));
+        let ranges = axes.chain(self.values.iter().copied());
+        let input = match elements.is_empty() {
+            true => input,
+            false => builder.with_elements(&input, elements.clone()),
+        };
+        // A profile has no step, so the engine itself checks it, in any runtime.
+        for (dim, range) in input.shape().iter().chain(&elements).zip(ranges) {
+            let Some(step) = range.step else { continue };
+            let rule = format!("{dim} of {} is {}", self.name, range.in_words());
+            let (earlier, offset) = (builder.set_source(rule.into()), dim - range.min);
+            builder.assert_equal(&offset, &(offset.floor_div(step) * step))?;
+            builder.set_source(earlier);
+        }
+        Ok(input)
     }
 
     pub(crate) fn check_shape(&self, sizes: &[usize]) -> Result<()> {
@@ -208,16 +226,16 @@ impl Profiles {
                     input.name
                 );
             }
-            input
-                .dims
-                .iter_mut()
-                .zip(&other.dims)
-                .for_each(|(dim, other)| dim.range.widen(other.range));
-            input
-                .values
-                .iter_mut()
-                .zip(&other.values)
-                .for_each(|(range, other)| range.widen(*other));
+            let mut dims = input.dims.iter_mut().zip(&other.dims);
+            let mut values = input.values.iter_mut().zip(&other.values);
+            if !(dims.all(|(dim, other)| dim.range.widen(other.range))
+                && values.all(|(range, other)| range.widen(*other)))
+            {
+                bad_inputs!(
+                    "the profiles of input `{}` differ in a step, and an engine has one for all",
+                    input.name
+                );
+            }
         }
         Ok(Self { span, several: if profiles.len() > 1 { profiles } else { Vec::new() } })
     }

@@ -58,14 +58,15 @@ fn bound_by_name(
 }
 
 impl Range<usize> {
-    /// `source` is the option that gave the range, in words.
-    pub(crate) fn check_order(self, setting: Setting, source: &str) -> Result<()> {
-        if ![self.min, self.opt, self.max, LARGEST].is_sorted() {
-            let problem =
-                format!("{source} has the range {self}, and needs MIN <= OPT <= MAX <= {LARGEST}");
-            return Err(Error::Setting(setting, problem));
-        }
-        Ok(())
+    /// The range as a profile holds it. `source` is the option that gave it, in words.
+    pub(crate) fn checked(self, setting: Setting, source: &str) -> Result<Self> {
+        let checked = match [self.min, self.opt, self.max, LARGEST].is_sorted() {
+            true => self.checked_step().map_err(String::from),
+            false => Err(format!("needs MIN <= OPT <= MAX <= {LARGEST}")),
+        };
+        checked.map_err(|needs| {
+            Error::Setting(setting, format!("{source} has the range {self}, and {needs}"))
+        })
     }
 }
 
@@ -89,7 +90,10 @@ impl OpenInput {
         let mut ranges: Vec<_> = dims.iter().map(|dim| dim.fixed().map(Range::exactly)).collect();
         if let Some(given) = given {
             let (source, text) = (format!("the shape `{name}={given}`"), ShapeText(dims));
-            if [&given.min, &given.opt, &given.max].iter().any(|shape| shape.0.len() != dims.len())
+            if [&given.min, &given.opt, &given.max]
+                .into_iter()
+                .chain(&given.step)
+                .any(|shape| shape.0.len() != dims.len())
             {
                 bad_setting!(
                     Shapes,
@@ -98,8 +102,7 @@ impl OpenInput {
                 );
             }
             for (axis, dim) in dims.iter().enumerate() {
-                let range = given.map(|shape| shape.0[axis]);
-                range.check_order(Setting::Shapes, &source)?;
+                let range = given.map(|shape| shape.0[axis]).checked(Setting::Shapes, &source)?;
                 if *ranges[axis].get_or_insert(range) != range {
                     bad_setting!(
                         Shapes,
@@ -165,7 +168,7 @@ impl Profile {
             {
                 let default = match unbounded {
                     Unbounded::Refuse => None,
-                    Unbounded::AllowFrom(min) => Some(Range { min, opt: 1, max: LARGEST }),
+                    Unbounded::AllowFrom(min) => Some(Range::new(min, 1, LARGEST)),
                     // A sample of another rank is reported when the inputs are checked.
                     Unbounded::From(_) => {
                         let size = sample(index).and_then(|tensor| tensor.shape().get(axis));
@@ -214,7 +217,10 @@ impl Profile {
                 "{option} needs an int32 or int64 scalar, or a vector of a fixed length up to {MOST_VALUES}"
             );
         }
-        if [&value.min, &value.opt, &value.max].iter().any(|end| end.0.len() != count)
+        if [&value.min, &value.opt, &value.max]
+            .into_iter()
+            .chain(&value.step)
+            .any(|end| end.0.len() != count)
             || !input.values.is_empty()
         {
             bad_setting!(
@@ -230,6 +236,10 @@ impl Profile {
             .all(|range| [-limit, range.min, range.opt, range.max, limit].is_sorted())
         {
             bad_setting!(Values, "{option} needs -{limit} <= MIN <= OPT <= MAX <= {limit}");
+        }
+        for range in &mut input.values {
+            let problem = |needs| Error::Setting(Setting::Values, format!("{option} {needs}"));
+            *range = range.checked_step().map_err(problem)?;
         }
         Ok(())
     }
@@ -267,8 +277,11 @@ fn ranges_by_name(model: &Model, options: &ShapeOptions) -> Result<NamedRanges> 
             );
         }
         let source = format!("`{name}={value}`");
-        value.check_order(Setting::Dims, &source)?;
-        bound_by_name(&mut named, (name, *value), (Setting::Dims, &source))?;
+        bound_by_name(
+            &mut named,
+            (name, value.checked(Setting::Dims, &source)?),
+            (Setting::Dims, &source),
+        )?;
     }
     Ok(named)
 }

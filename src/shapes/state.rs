@@ -58,7 +58,7 @@ impl Profiles {
             for (axis, dim) in input.dims.iter_mut().enumerate() {
                 let place = (input.name.clone(), axis);
                 if context.padded_axes.contains(&place) {
-                    dim.range = Range { min: 1, opt: 1, max: context.capacity };
+                    dim.range = Range::new(1, 1, context.capacity);
                     dim.name = Some(TOTAL.into());
                 } else if context.token_axes.contains(&place) {
                     dim.name = Some(TOKENS.into());

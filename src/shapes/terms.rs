@@ -17,7 +17,7 @@ pub(crate) fn range_from_terms(
             summand.strip_prefix('-').map_or((false, summand), |rest| (true, rest));
         let mut ends = [1i64; 3];
         for factor in product.split('*').map(str::trim) {
-            let Range { min, opt, max } =
+            let Range { min, opt, max, .. } =
                 factor.parse().ok().map(Range::exactly).or_else(|| range_of(factor))?;
             ends.iter_mut().zip([min, opt, max]).for_each(|(end, size)| {
                 *end = end.saturating_mul(size.try_into().unwrap_or(i64::MAX))
@@ -27,7 +27,7 @@ pub(crate) fn range_from_terms(
         total.iter_mut().zip(ends).for_each(|(sum, end)| *sum = sum.saturating_add(end));
     }
     let [min, opt, max] = total.map(|end| end.clamp(0, i32::MAX.into()) as usize);
-    Some(Range { min, opt, max })
+    Some(Range::new(min, opt, max))
 }
 
 #[cfg(test)]
@@ -36,8 +36,8 @@ mod tests {
 
     fn range(name: &str) -> Option<String> {
         let known = |name: &str| match name {
-            "past" => Some(Range { min: 0, opt: 8, max: 100 }),
-            "new" => Some(Range { min: 1, opt: 2, max: 16 }),
+            "past" => Some(Range::new(0, 8, 100)),
+            "new" => Some(Range::new(1, 2, 16)),
             _ => None,
         };
         range_from_terms(name, &known).map(|range| range.to_string())

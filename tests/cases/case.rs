@@ -100,6 +100,7 @@ impl Case {
                 min: extreme(usize::min),
                 opt: extreme(usize::max),
                 max: extreme(usize::max),
+                step: None,
             };
             Named { name: self.model[id].name.clone(), value }
         };

@@ -259,7 +259,7 @@ fn operator_test(name: &str, case: Case) -> Result<()> {
     for dim in
         profile.inputs.iter_mut().flat_map(|input| &mut input.dims).filter(|dim| dim.range.opt > 1)
     {
-        dim.range = Range { min: 1, opt: dim.range.opt, max: dim.range.opt + 3 };
+        dim.range = Range::new(1, dim.range.opt, dim.range.opt + 3);
     }
     other_form(&exported, profile, "dynamic", true).context("with dynamic shapes")
 }

@@ -61,6 +61,21 @@ fn values_let_an_input_decide_a_shape() {
 }
 
 #[test]
+fn a_range_with_a_step_allows_only_its_steps() {
+    let run = |length, size, ranges: &str| folder(length, size).run(&format!("{RUN} {ranges}"));
+    for ranges in ["--dim n=2:6:10:4", "--shape x=2:6:10:4", "--dim n=2:2:6:4/10"] {
+        let ranges = format!("{ranges} --values size=1:1:5:2");
+        run(6, 3, &ranges).succeeds();
+        run(7, 3, &ranges).fails_with("must be from 2 to 10 in steps of 4");
+        run(6, 2, &ranges).fails_with("must be from 1 to 5 in steps of 2");
+    }
+    for range in ["2:5:10:4", "2:6:9:4", "2:6:10:0"] {
+        run(6, 1, &format!("--dim n={range}")).fails_with("multiples of a positive STEP");
+    }
+    run(6, 1, "--dim n=2:2:6:4/7:8:9").fails_with("differ in a step");
+}
+
+#[test]
 fn inputs_must_fit_one_whole_profile() {
     let run = |length, size| {
         folder(length, size).run(&format!("{RUN} --dim n=1:2:3/6:7:8 --values size=1:1:2/4:5:6"))

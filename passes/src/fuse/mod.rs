@@ -1,5 +1,5 @@
-//! Rules after which TensorRT's builder makes fewer kernels, or kernels that move fewer bytes. None adds
-//! arithmetic to a matmul. They follow the choice of types, which thus judges the model's own tensors.
+//! Rules after which TensorRT's builder makes fewer kernels, or kernels that move fewer bytes. Only padding
+//! adds arithmetic to a matmul. They follow the choice of types, which thus judges the model's own tensors.
 //!
 //! What the builder makes of each form was read from the log of TensorRT-RTX 1.7.
 

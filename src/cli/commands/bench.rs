@@ -46,7 +46,7 @@ pub struct Args {
     cuda_graph: bool,
     /// The inputs as for `run` [default: generated at the OPT shapes]
     #[arg(long, value_name = "DIR|FILE", help_heading = "On a GPU")]
-    inputs: Option<PathBuf>,
+    pub inputs: Option<PathBuf>,
     #[command(flatten, next_help_heading = "On a GPU")]
     session: SessionArgs,
 }

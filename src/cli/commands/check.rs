@@ -19,7 +19,7 @@ const MOST_PORTS: usize = 4;
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    model: ModelArgs,
+    pub model: ModelArgs,
     /// Print the result as JSON
     #[arg(long)]
     json: bool,

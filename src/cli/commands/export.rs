@@ -14,7 +14,7 @@ use crate::{Dimension, Input, ParserVersion, Precision, Profiles, Range};
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    model: ModelArgs,
+    pub model: ModelArgs,
     /// The ONNX file. An existing file is replaced only by a complete one
     #[arg(short, long, value_name = "FILE")]
     output: PathBuf,

@@ -13,7 +13,7 @@ use crate::{Direction, Opened, TensorFiles, TensorFormat};
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    model: ModelArgs,
+    pub model: ModelArgs,
     /// Where to run
     #[arg(long, value_enum)]
     device: DeviceArg,

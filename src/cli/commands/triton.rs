@@ -13,7 +13,7 @@ use crate::{Device, TritonBackend};
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    model: ModelArgs,
+    pub model: ModelArgs,
     /// The model repository. Its other models, and this one's other versions, stay
     #[arg(short, long, value_name = "REPOSITORY")]
     output: PathBuf,

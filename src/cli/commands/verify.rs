@@ -21,7 +21,7 @@ pub struct Args {
     /// The inputs as for `run`. For a TensorFlow model or one with plugin nodes, a folder that also has output_N.pb or NAME.npy
     /// for each output [default: generated at the ends of the shapes' ranges]
     #[arg(long, value_name = "DIR|FILE")]
-    inputs: Option<PathBuf>,
+    pub inputs: Option<PathBuf>,
     /// For the generated inputs
     #[arg(long, value_name = "N", default_value_t = 0, conflicts_with = "inputs")]
     seed: u64,

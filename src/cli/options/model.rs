@@ -9,7 +9,7 @@ use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use super::shapes::ShapeArgs;
 use crate::{
     Architecture, BuilderSettings, CacheSettings, Fallback, HalfSettings, Named, Precision,
-    QuantizationSettings, Selection, Selector, Settings, Target,
+    QuantizationSettings, Selection, Selector, Settings, ShapeOptions, Target,
 };
 
 const MEGABYTE: u64 = 1_000_000;
@@ -17,12 +17,15 @@ const MEGABYTE: u64 = 1_000_000;
 #[derive(clap::Args)]
 #[group(skip)]
 pub struct ModelArgs {
-    /// An ONNX file, a decoder's folder, a frozen TensorFlow graph or a SavedModel's folder. On a GPU, `run`,
+    /// An ONNX file, a decoder's folder, a frozen TensorFlow graph, a SavedModel's folder or PyTorch's .pt2. On a GPU, `run`,
     /// `generate`, `inspect` and `bench` also take an engine or a model with engines
     #[arg(value_name = "MODEL")]
     pub path: PathBuf,
     #[command(flatten)]
     shapes: ShapeArgs,
+    /// In the place of `shapes`, once a program has been exported for them.
+    #[arg(skip)]
+    pub exported_shapes: Option<Vec<ShapeOptions>>,
     /// Compute float64 tensors in float32, since TensorRT has no float64
     #[arg(long)]
     narrow_float64: bool,
@@ -32,7 +35,7 @@ pub struct ModelArgs {
     context: Option<usize>,
     /// Keep this output on the device, as that input of the next run; repeat for each
     #[arg(long, value_name = "OUTPUT=INPUT", value_parser = state_pair, help_heading = "State")]
-    state: Vec<(String, String)>,
+    pub state: Vec<(String, String)>,
 
     /// The arithmetic that the engine may use
     #[arg(long, default_value = "fp32", value_parser = precisions(), help_heading = "Precision")]
@@ -178,7 +181,7 @@ impl ModelArgs {
                 inputs: self.input_node.clone(),
                 outputs: self.output_node.clone(),
             },
-            shapes: self.shapes.options()?,
+            shapes: self.exported_shapes.clone().map_or_else(|| self.shapes.options(), Ok)?,
             precision: self.precision,
             calibration: self.calibrate.clone(),
             quantization: QuantizationSettings {

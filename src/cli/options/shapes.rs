@@ -12,7 +12,7 @@ pub struct ShapeArgs {
     /// An input's shape (1x3x224x224) or its range (1x8:4x64:16x512); repeat for each input
     #[arg(long = "shape", value_name = "NAME=SHAPE|NAME=MIN:OPT:MAX")]
     shapes: Vec<Named<ByProfile<Range<Shape>>>>,
-    /// A named dimension (8) or its range (1:8:32), in every input that has it.
+    /// A named dimension (8) or its range (1:8:32), in every input that has it. A fourth number is a step.
     /// Ranges joined by `/` make several optimization profiles
     #[arg(long = "dim", value_name = "SYMBOL=N|SYMBOL=MIN:OPT:MAX")]
     dims: Vec<Named<ByProfile<Range<usize>>>>,

@@ -43,7 +43,7 @@ impl Compiler {
                     let is_it =
                         |dim: &&mut Named<_>| declared == DeclaredDim::Named(dim.name.clone());
                     options.dims.iter_mut().filter(is_it).for_each(|dim| dim.name = TOKENS.into());
-                    Range { min: 1, opt: 1, max: CHUNK.min(capacity) }
+                    Range::new(1, 1, CHUNK.min(capacity))
                 }
                 None => bad_setting!(
                     Context,
@@ -52,8 +52,8 @@ impl Compiler {
             };
             defaults.extend([
                 (TOKENS, tokens),
-                (PAST, Range { min: 0, opt: 0, max: capacity - 1 }),
-                (TOTAL, Range { min: 1, opt: 1, max: capacity }),
+                (PAST, Range::new(0, 0, capacity - 1)),
+                (TOTAL, Range::new(1, 1, capacity)),
                 (CAPACITY, Range::exactly(capacity)),
             ]);
             defaults.extend(
@@ -173,8 +173,8 @@ pub(super) fn step_profiles(step: &Network, model: &Profile) -> Result<Profiles>
     let floats = step.weights().filter(|tensor| tensor.dtype().bits() > 8);
     let float_bytes: usize = floats.map(|tensor| tensor.size()).sum();
     let ranges = match tokens {
-        Range { min: 1, opt, max: max @ 2.. } if float_bytes <= MOST_REPEATED_BYTES => {
-            vec![Range::exactly(1), Range { min: 2, opt: if opt > 1 { opt } else { max }, max }]
+        Range { min: 1, opt, max: max @ 2.., .. } if float_bytes <= MOST_REPEATED_BYTES => {
+            vec![Range::exactly(1), Range::new(2, if opt > 1 { opt } else { max }, max)]
         }
         _ => vec![tokens],
     };

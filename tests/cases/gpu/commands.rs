@@ -26,8 +26,9 @@ struct Workplace {
 type Check = fn(&Workplace) -> Result<()>;
 
 pub fn trials(root: &Path) -> Vec<Trial> {
-    let checks: [(&str, Check); 5] = [
+    let checks: [(&str, Check); 6] = [
         ("run", run),
+        ("steps", steps),
         ("verify", verify),
         ("verify_16_bits", verify_16_bits),
         ("bench", bench),
@@ -92,6 +93,20 @@ fn run(place: &Workplace) -> Result<()> {
         "the runtime cache is not reused: {printed}"
     );
     place.check_output()
+}
+
+/// The step is known only to the engine, once that is saved.
+fn steps(place: &Workplace) -> Result<()> {
+    let run_within = |range: &str| {
+        let options = place.options.replace("8:16:16", range);
+        place.trtforge(&format!("build case/model.onnx {options} -o built"))?;
+        place.trtforge(&format!("run built --device gpu --inputs {DATA} --outputs out"))
+    };
+    run_within("8:16:24:8")?;
+    place.check_output()?;
+    let refusal = run_within("5:11:23:6").err().map(|error| error.to_string());
+    ensure!(refusal.as_ref().is_some_and(|text| text.contains("in steps of 6")), "{refusal:?}");
+    Ok(())
 }
 
 fn verify(place: &Workplace) -> Result<()> {

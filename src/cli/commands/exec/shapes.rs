@@ -53,11 +53,8 @@ pub fn to_build(args: &Args, model: &Model) -> Result<Vec<ShapeOptions>> {
                 .or(min.clone())
                 .or_else(|| get(args.shapes.as_ref()))
                 .or_else(|| ones(input));
-            let range = opt.map(|opt| Range {
-                min: min.unwrap_or(opt.clone()),
-                max: max.unwrap_or(opt.clone()),
-                opt,
-            });
+            let range = opt
+                .map(|opt| Range::new(min.unwrap_or(opt.clone()), opt.clone(), max.unwrap_or(opt)));
             range
                 .map(|range| add(&mut options, &input.name, are_values(input, &range), range))
                 .transpose()?;
