@@ -143,6 +143,12 @@ pub enum Error {
     /// The model, or what came with it, does not suit the generation of text.
     #[error("{0}")]
     Text(String),
+    /// Other weights do not fit the model or its engine.
+    #[error("{0}")]
+    Refit(String),
+    /// The model was not compiled for its weights to change.
+    #[error("the model was not compiled as refittable")]
+    NotRefittable,
     /// The observer has cancelled a build, a calibration or a run on the CPU.
     #[error("the build was cancelled")]
     Cancelled,
@@ -244,6 +250,8 @@ pub enum Setting {
     Context,
     /// [`Settings::state`](crate::Settings::state).
     State,
+    /// [`Settings::weights`](crate::Settings::weights).
+    Weights,
     /// [`GenerationSettings`](crate::GenerationSettings).
     Generation,
     /// The names in a [`Selector`](crate::Selector).

@@ -23,6 +23,7 @@
 //! | List an engine's kernels | [`Compiled::inspect`] | |
 //! | Write ONNX for another TensorRT | [`Compiler::export`] | |
 //! | Write a repository for Triton | [`Compiler::triton`] | |
+//! | Change the weights of an engine | [`Settings::weights`], [`Compiled::refit`], [`Artifact::refit`] | |
 //! | Run | [`Session`] | `compile_and_run` |
 //! | Generate text | [`Settings::context`], [`Session::generate`], [`Tokenizer`] | |
 //! | Run on your own streams and buffers | the modules `tensorrt` and `cuda` | |
@@ -74,6 +75,7 @@ mod tokenizer;
 mod trace;
 mod triton;
 pub mod verify;
+mod weights;
 
 pub use artifact::{Artifact, Opened};
 pub use bench::{BenchResults, Benchmark, EngineChange, LayerTiming, TimingChange};
@@ -95,6 +97,7 @@ pub use session::{
 };
 pub use settings::{
     BuilderSettings, CacheSettings, Fallback, HalfSettings, QuantizationSettings, Settings,
+    WeightStorage,
 };
 pub use shapes::{Dimension, Input, Profile, Profiles};
 #[doc(hidden)]
@@ -118,6 +121,7 @@ pub use trtforge_tensor::{DType, Tensor};
 #[cfg(feature = "tensorrt")]
 pub use trtforge_tensorrt as tensorrt;
 pub use verify::{TestData, Verdict, VerifySettings};
+pub use weights::{Lora, Refit, Weights};
 
 /// What the driver found, as data that can be serialized.
 pub mod report {

@@ -118,6 +118,11 @@ pub enum Notice {
         "a profile for single tokens would store the float weights twice, so the engine has none, and each step copies the caches; quantized weights allow it"
     )]
     OneProfile,
+    /// A stripped engine's model now converts to another network than its plan's.
+    #[error(
+        "this trtforge converts the stripped engine's model in another way, so the plan is built anew; build it again to skip that"
+    )]
+    Rebuilding,
     /// A calibration starts, with this many samples to fit and to set aside.
     #[error("calibrating on {0} samples, with {1} more set aside to measure the error")]
     Calibrating(usize, usize),

@@ -44,6 +44,9 @@ pub struct Settings {
     /// By the name of an output, the input that gets it in a session's next run.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub state: BTreeMap<String, String>,
+    /// Whether the engine holds its weights.
+    #[serde(skip_serializing_if = "WeightStorage::is_in_plan")]
+    pub weights: WeightStorage,
     /// Runs the nodes that cannot be on TensorRT on ONNX Runtime.
     pub fallback: Option<Fallback>,
     /// The TensorRT and the GPUs to convert for.
@@ -54,7 +57,45 @@ pub struct Settings {
     pub cache: CacheSettings,
 }
 
+/// Where an engine has its weights from.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum WeightStorage {
+    /// The plan holds them.
+    #[default]
+    InPlan,
+    /// Loading takes them from the model's files, and a build needs no memory for them.
+    Stripped,
+    /// The same, and [`Compiled::refit`](crate::Compiled::refit) can change them.
+    Refittable,
+}
+
+impl WeightStorage {
+    pub(crate) fn of(is_stripped: bool, is_refittable: bool) -> Self {
+        match (is_refittable, is_stripped) {
+            (true, _) => Self::Refittable,
+            (false, true) => Self::Stripped,
+            (false, false) => Self::InPlan,
+        }
+    }
+
+    pub(crate) fn is_in_plan(&self) -> bool {
+        *self == Self::InPlan
+    }
+}
+
 impl Settings {
+    /// `user` is what needs a plan with its weights.
+    pub(crate) fn refuse_stripping(&self, user: &str) -> Result<()> {
+        if !self.weights.is_in_plan() {
+            bad_setting!(
+                Weights,
+                "only a session of one engine gives that its weights, and {user} cannot"
+            );
+        }
+        Ok(())
+    }
+
     pub(crate) fn has_state(&self) -> bool {
         self.context.is_some() || !self.state.is_empty()
     }

@@ -37,7 +37,17 @@ pub fn fold(kind: &LayerKind, inputs: &[Option<&Tensor>]) -> Result<Vec<Tensor>>
     let given: Option<Vec<_>> = inputs.iter().map(|input| input.cloned()).collect();
     let Some(given) = given.filter(|given| may_wait && given.iter().any(is_weight)) else {
         let made: Vec<_> = inputs.iter().map(|input| input.map(Tensor::made)).collect();
-        return evaluate(kind, &made.iter().map(Option::as_ref).collect::<Vec<_>>());
+        let results = evaluate(kind, &made.iter().map(Option::as_ref).collect::<Vec<_>>())?;
+        let sources = Vec::from_iter(inputs.iter().flatten().map(|&input| input.clone()));
+        let with_sources = |(at, result): (usize, Tensor)| {
+            if !(result.dtype().is_float() && sources.iter().any(Tensor::is_variable)) {
+                return result;
+            }
+            let (dtype, shape, step) =
+                (result.dtype(), result.shape().to_vec(), format!("{kind:?} {at}"));
+            Tensor::from_step(dtype, &shape, step, sources.clone(), move |_| result.clone())
+        };
+        return Ok(results.into_iter().enumerate().map(with_sources).collect());
     };
     let (dtype, shape) = output_types(kind, inputs)?.remove(0);
     // Each sibling would make the whole input again.

@@ -7,6 +7,7 @@ mod mapped;
 mod model;
 mod npy;
 pub mod onnx;
+mod safetensors;
 mod sample_places;
 mod tensor_set;
 pub mod tensorflow;
@@ -16,6 +17,7 @@ use std::path::{Path, PathBuf};
 pub use mapped::{MappedFile, check_unchanged, file_behind, map_private_file, was_read};
 pub use model::{Selection, parse_model, read_model, read_model_part};
 pub use npy::{encode_npy, encode_npz, read_npz};
+pub use safetensors::read_safetensors;
 pub use sample_places::{SamplePlaces, sample_files};
 pub use tensor_set::{Assigned, Direction, TensorSet, file_stem, tensor_files};
 

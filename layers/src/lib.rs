@@ -11,6 +11,7 @@ mod nesting;
 mod network;
 mod outline;
 mod parser;
+mod placeholders;
 mod print;
 mod rules;
 mod state;

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use trtforge_tensor::{DType, Dim};
+use trtforge_tensor::{DType, Dim, Tensor};
 
 use crate::{Layer, LayerKind, Network, Origins, TensorId, TensorType};
 
@@ -112,7 +112,14 @@ impl Network {
                 let ty = TensorType::of(&kernel);
                 layer.inputs[1] = Some(self.add(&original, LayerKind::Constant(kernel), None, ty));
             }
-            convolution.bias = convolution.bias.take().map(|bias| bias.cast(DType::Float32));
+            let widened = |bias: Tensor| {
+                let (shape, step) =
+                    (bias.shape().to_vec(), format!("{:?}", LayerKind::Cast(DType::Float32)));
+                Tensor::from_step(DType::Float32, &shape, step, vec![bias], |x| {
+                    x[0].cast(DType::Float32)
+                })
+            };
+            convolution.bias = convolution.bias.take().map(widened);
         }
         let widened = |network: &Self, id: TensorId| TensorType {
             dtype: DType::Float32,

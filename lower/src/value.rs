@@ -189,16 +189,22 @@ impl Value {
         if let Content::Computed(id) = self.content { Some(id) } else { None }
     }
 
+    /// A constant that stays as it is after any refit, so that rewrites may go by its values.
+    pub fn invariable(&self) -> Option<&Tensor> {
+        self.constant().filter(|tensor| !tensor.is_variable())
+    }
+
     /// The one element of a constant.
     pub fn as_number(&self) -> Option<f64> {
-        let single = self.constant().filter(|tensor| tensor.len() == 1 && tensor.dtype().is_real());
+        let single =
+            self.invariable().filter(|tensor| tensor.len() == 1 && tensor.dtype().is_real());
         single.map(|tensor| tensor.to_f64()[0])
     }
 
     /// Whether the value is a constant whose elements all equal `number`.
     pub fn is_all(&self, number: f64) -> bool {
         self.dtype.is_real()
-            && self.constant().is_some_and(|tensor| tensor.to_f64().iter().all(|&x| x == number))
+            && self.invariable().is_some_and(|tensor| tensor.to_f64().iter().all(|&x| x == number))
     }
 
     /// The elements of a small tensor of integers or booleans, if they need no layer to compute.

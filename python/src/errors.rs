@@ -55,6 +55,8 @@ pub fn to_python(error: Error) -> PyErr {
         Setting(self::Setting::Calibration, _) => ("OptionError", "; give inputs with calibrate="),
         Setting(self::Setting::ParserVersion, _) => ("OptionError", "; name it with tensorrt="),
         Setting(..) | Startup(_) | NothingToQuantize { .. } => ("OptionError", ""),
+        Refit(_) => ("RefitError", ""),
+        NotRefittable => ("OptionError", "; compile it with refittable=True"),
         ContextFull { .. } => ("InputError", "; raise context="),
         Inputs(_) | Text(_) | Evaluation(_) | TensorRt(trtforge::tensorrt::Error::Capture(_)) => {
             ("InputError", "")

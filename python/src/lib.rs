@@ -8,6 +8,7 @@ mod dlpack;
 mod errors;
 mod models;
 mod observer;
+mod refit;
 mod sessions;
 mod tensors;
 

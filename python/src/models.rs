@@ -14,6 +14,7 @@ use trtforge::{
 
 use crate::errors::bad_option;
 use crate::observer::{Logging, released};
+use crate::refit::Change;
 use crate::sessions::Session;
 use crate::tensors::Packed;
 use crate::{from_json, to_json};
@@ -171,7 +172,7 @@ impl Model {
 }
 
 #[pyclass(frozen)]
-pub struct Compiled(trtforge::Compiled);
+pub struct Compiled(pub trtforge::Compiled);
 
 #[pymethods]
 impl Compiled {
@@ -187,6 +188,16 @@ impl Compiled {
     fn session(&self, py: Python, settings: &str) -> PyResult<Session> {
         let settings: SessionSettings = from_json(settings)?;
         released(py, || self.0.session(settings)).map(Session::from)
+    }
+
+    fn refit(&self, py: Python, change: Change) -> PyResult<Self> {
+        let refit = change.read(py)?;
+        released(py, || self.0.refit(&refit)).map(Self)
+    }
+
+    /// With the weights that it has now.
+    fn model(&self) -> Model {
+        Model(self.0.model().clone())
     }
 
     fn build(&self, py: Python) -> PyResult<Artifact> {
@@ -251,6 +262,16 @@ impl Artifact {
 
     fn report(&self) -> String {
         to_json(self.0.report())
+    }
+
+    /// Also returns the model that now has the weights.
+    fn refit(&self, py: Python, change: Change) -> PyResult<(Self, Compiled)> {
+        let refit = change.read(py)?;
+        released(py, || {
+            let artifact = self.0.refit(&refit)?;
+            let compiled = artifact.compiled()?.expect("it is refittable").clone();
+            Ok((Self(artifact), Compiled(compiled)))
+        })
     }
 
     fn save(&self, py: Python, path: PathBuf) -> PyResult<String> {

@@ -9,6 +9,7 @@ use trtforge::tensorrt::{self, Operand};
 use trtforge::{DType, Error};
 
 use crate::dlpack;
+use crate::models::Compiled;
 use crate::observer::{BETWEEN_SIGNAL_CHECKS, is_interrupted, keep, released};
 use crate::tensors::{Packed, Unpacked, unpacked};
 
@@ -128,6 +129,10 @@ impl Session {
         self.in_turn(py, |session| unsafe {
             session.run_into(operands, ForeignStream::new(stream), &mut allocate)
         })
+    }
+
+    fn refit(&self, py: Python, refitted: &Compiled) -> PyResult<Compiled> {
+        self.in_turn(py, |session| session.refit(&refitted.0)).map(Compiled)
     }
 
     fn reset(&self, py: Python) -> PyResult<()> {

@@ -10,6 +10,7 @@ import onnx_ir
 import torch
 from transformers import DynamicCache, EncoderDecoderCache
 
+from trtforge._exporter import Wrapper
 from trtforge._options import Options, Report
 from trtforge._torch import ExportedModule, evaluating
 from trtforge.errors import ConversionError, OptionError
@@ -69,12 +70,8 @@ def _gathering_experts(model: Any) -> Iterator[None]:
             config._experts_implementation = implementation
 
 
-class Encoder(torch.nn.Module):  # type: ignore[misc]
+class Encoder(Wrapper):
     """Gives the encoder's states, and the keys and values that the decoder makes of them."""
-
-    def __init__(self, model: Any) -> None:
-        super().__init__()
-        self.model = model
 
     def forward(self, source: Any, attention_mask: Any = None) -> Report:
         mask = {} if attention_mask is None else {"attention_mask": attention_mask}
@@ -115,12 +112,11 @@ class Encoder(torch.nn.Module):  # type: ignore[misc]
         return {"source": source[:1].to(self.model.device, self.model.dtype)}
 
 
-class Decoder(torch.nn.Module):  # type: ignore[misc]
+class Decoder(Wrapper):
     """One step, with its caches as inputs and outputs."""
 
     def __init__(self, model: Any) -> None:
-        super().__init__()
-        self.model = model
+        super().__init__(model)
         self._unread: set[str | None] = set()
 
     def forward(

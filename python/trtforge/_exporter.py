@@ -1,5 +1,6 @@
 """PyTorch's ONNX exporter, with its failures as trtforge's errors."""
 
+import json
 import re
 import warnings
 from collections.abc import Callable
@@ -54,6 +55,33 @@ def _inverse_schema() -> Any:
 class FromDynamo(torch.nn.Module):  # type: ignore[misc]
     """A part of `torch.compile`'s graph. The exporter's second try, with Dynamo, would empty the
     caches of `torch.compile`, which would then start anew in each call."""
+
+
+class Wrapper(torch.nn.Module):  # type: ignore[misc]
+    """Calls the user's `model`, whose own names a refit goes by."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+
+def _named_tensors(module: Any) -> list[tuple[str, Any]]:
+    every = {"remove_duplicate": False}
+    return [*module.named_parameters(**every), *module.named_buffers(**every)]
+
+
+def record_names(model: Any, exported: Any, own: Any) -> None:
+    """Notes in the ONNX model which initializer each of the user's weights became. Tied weights
+    have one between them, and unused ones have none."""
+    initializers = model.graph.initializers
+    first: dict[int, str] = {}
+    for name, tensor in _named_tensors(exported):
+        if name in initializers and initializers[name].uses():
+            if first.setdefault(id(tensor), name) != name:
+                initializers[name].replace_all_uses_with(initializers[first[id(tensor)]])
+    own = own.model if isinstance(own, Wrapper) else own
+    names = {name: first.get(id(tensor)) for name, tensor in _named_tensors(own)}
+    model.metadata_props["trtforge.names"] = json.dumps(names)
 
 
 def _without_dynamo(module: Any, tensors: list[Any], shapes: Any) -> Any:

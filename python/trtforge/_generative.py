@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 from trtforge import _native, _options, _tensors
 from trtforge._models import CompiledModel, Engine, compiled
 from trtforge._options import Options, Report
+from trtforge._refit import Refittable
 from trtforge._sources import Source
 from trtforge.errors import OptionError
 
@@ -22,7 +23,7 @@ Part = TypeVar("Part", CompiledModel, Engine)
 _SAMPLE_TOKENS = 32
 
 
-class Generative(Generic[Part]):
+class Generative(Refittable, Generic[Part]):
     """What `GenerativeModel` and `GenerativeEngine` share."""
 
     def __init__(self, model: Any, decoder: Part, encoder: Part | None, device: str) -> None:
@@ -33,6 +34,9 @@ class Generative(Generic[Part]):
         self.config = model.config
         self._model, self._default_device = model, device
         self._steps: dict[int | None, Steps] = {}
+
+    def _parts(self) -> list[Part]:
+        return [part for part in (self.encoder, self.decoder) if part]
 
     def _on(self, device: object, inputs: Iterable[Any]) -> Steps:
         import torch
@@ -126,8 +130,7 @@ class GenerativeModel(Generative[CompiledModel]):
 
     def verify(self, *, device: object = "cpu", tolerance: float | None = None) -> list[Report]:
         """Compares the encoder with the module's, and several steps with those of its export."""
-        parts = (part for part in (self.encoder, self.decoder) if part)
-        return [part.verify(device=device, tolerance=tolerance) for part in parts]
+        return [part.verify(device=device, tolerance=tolerance) for part in self._parts()]
 
 
 def _rows(samples: Any) -> Iterator[Report]:

@@ -1,11 +1,13 @@
 """A converted model, and the engine that it builds."""
 
+import copy
 import json
 import logging
 from typing import Any
 
 from trtforge import _native, _tensors
 from trtforge._options import FilePath, Options, Report, device_setting, gpu_number, to_json
+from trtforge._refit import Change, Refitted
 from trtforge._sessions import Runnable
 from trtforge._sources import Source
 from trtforge._tensors import Tensors
@@ -17,11 +19,18 @@ logger = logging.getLogger("trtforge")
 class Engine(Runnable):
     """A TensorRT engine or, with fallback, an ONNX model that holds engines. It runs on a GPU."""
 
+    _native: _native.Artifact
+    _is_refitted = False
+
     def __init__(self, native: _native.Artifact) -> None:
-        super().__init__(native.session, "gpu")
+        super().__init__("gpu")
         self._native = native
         self.report: Report = json.loads(native.report())
         """How it was built: times, size and TensorRT's version."""
+
+    def _refitted(self, change: Change) -> Refitted:
+        artifact, native = self._native.refit(change)
+        return native, lambda: vars(self).update(_native=artifact, _is_refitted=True)
 
     def save(self, path: FilePath) -> Report:
         """Writes a file that appears whole or not at all. Returns the report, with its size."""
@@ -37,10 +46,14 @@ class Engine(Runnable):
 class CompiledModel(Runnable):
     """A converted model. It runs on the CPU, is verified there, and builds an engine."""
 
+    _native: _native.Compiled
+
     def __init__(self, source: Source) -> None:
-        self._source = source
-        self._native = source.native.compile(source.settings, source.examples)
-        super().__init__(self._native.session, "cpu")
+        super().__init__("cpu")
+        self._adopt(source, source.native.compile(source.settings, source.examples))
+
+    def _adopt(self, source: Source, native: _native.Compiled) -> None:
+        self._source, self._native = source, native
         description = json.loads(self._native.describe())
         self.inputs: list[Report] = description["inputs"]
         """Each input's name, type, and `min`, `opt` and `max` shapes."""
@@ -50,6 +63,15 @@ class CompiledModel(Runnable):
         self.split: Report | None = description["split"]
         """What runs where, with fallback."""
         log_precision(self.precision)
+
+    def _refitted(self, change: Change) -> Refitted:
+        native, source = self._native.refit(change), copy.copy(self._source)
+        source.native, source.is_refitted = native.model(), True
+        return native, lambda: self._adopt(source, native)
+
+    @property
+    def _is_refitted(self) -> bool:
+        return self._source.is_refitted
 
     def build(self) -> Engine:
         """Builds the engine in a child process, or takes it from the cache. That needs no GPU."""
@@ -71,16 +93,17 @@ class CompiledModel(Runnable):
     ) -> Report:
         """Compares the results with a reference's, and raises `MismatchError` if they differ.
 
-        The reference is `expected`, or else the PyTorch module, or else ONNX Runtime. Without
-        `inputs`, they are tried at both ends of the ranges. `repro` is a new folder for the
-        smallest model that shows a mismatch. Returns the verdict.
+        The reference is `expected`, or else the PyTorch module before any refit, or else ONNX
+        Runtime. Without `inputs`, they are tried at both ends of the ranges. `repro` is a new
+        folder for the smallest model that shows a mismatch. Returns the verdict.
         """
         if inputs is None and expected is not None:
             raise OptionError("expected outputs need the inputs that they are for")
         cases = [(inputs, expected)]
         if module := self._source.module:
             each = module.trials(self.inputs) if inputs is None else [module.tensors_of(inputs)]
-            cases = [(x, module.reference(x) if expected is None else expected) for x in each]
+            has_reference = expected is not None or self._is_refitted
+            cases = [(x, expected if has_reference else module.reference(x)) for x in each]
         settings = to_json({"session": {"device": device_setting(device)}, "tolerance": tolerance})
         comparisons = []
         for given, outputs in cases:

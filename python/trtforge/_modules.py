@@ -10,6 +10,7 @@ from trtforge._models import CompiledModel, Engine
 from trtforge._sessions import Runnable
 from trtforge._sources import Source
 from trtforge._torch import ExportedModule
+from trtforge.errors import ConversionError
 
 
 class _DropIn(torch.nn.Module):  # type: ignore[misc]
@@ -25,6 +26,8 @@ class _DropIn(torch.nn.Module):  # type: ignore[misc]
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_exporting():
+                if self._is_refitted:
+                    raise ConversionError("a refitted module cannot be exported as part of another")
                 return original(*args, **kwargs)
             return torch.compiler.disable(self._run)(model, args, kwargs)
 
@@ -84,4 +87,6 @@ class CompiledModule(_DropIn, CompiledModel):
 
     def build(self) -> EngineModule:
         """Builds the engine in a child process, or takes it from the cache. That needs no GPU."""
-        return EngineModule(self._native.build(), self._exported)
+        engine = EngineModule(self._native.build(), self._exported)
+        engine._is_refitted = self._is_refitted
+        return engine

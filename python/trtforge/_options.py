@@ -49,6 +49,8 @@ class Options(Profile, total=False):
     """The tokens that a decoder's caches have room for."""
     state: Mapping[str, str]
     """By the name of an output, the input that gets it in the next run."""
+    strip_weights: bool
+    refittable: bool
     fallback: bool
     keep_out_nodes: Iterable[str]
     keep_out_ops: Iterable[str]
@@ -163,6 +165,7 @@ def settings(options: Options, calibration: FilePath | None = None) -> str:
         {key: [{"name": n, "value": v} for n, v in by_name.items()] for key, by_name in one.items()}
         for one in profiles(options)
     ]
+    weights = "stripped" if given.get("strip_weights") else "in_plan"
     return to_json(
         {
             "selection": {
@@ -187,6 +190,7 @@ def settings(options: Options, calibration: FilePath | None = None) -> str:
             "narrow_float64": given.get("narrow_float64", False),
             "context": given.get("context"),
             "state": given.get("state", {}),
+            "weights": "refittable" if given.get("refittable") else weights,
             "fallback": fallback if given.get("fallback") else None,
             "target": {"gpus": gpus},
             "builder": {

@@ -1,11 +1,13 @@
 """Running a model or an engine."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
+from weakref import WeakSet
 
 from trtforge import _native, _tensors
 from trtforge._devices import framework_of
 from trtforge._options import FilePath, device_setting, gpu_number, to_json
+from trtforge._refit import Change, Refittable, Refitted
 from trtforge._tensors import Tensors
 from trtforge.errors import InputError, OptionError
 
@@ -90,12 +92,24 @@ class Session:
         self._native.save_runtime_cache()
 
 
-class Runnable:
+class Runnable(Refittable):
     """What `CompiledModel` and `Engine` share."""
 
-    def __init__(self, open_session: Callable[[str], _native.Session], device: str) -> None:
-        self._open_session, self._default_device = open_session, device
+    _native: _native.Compiled | _native.Artifact
+
+    def __init__(self, device: str) -> None:
+        self._default_device = device
         self._sessions: dict[int | None, Session] = {}
+        self._all_sessions: WeakSet[Session] = WeakSet()
+
+    def _parts(self) -> Sequence["Runnable"]:
+        return [self]
+
+    def _live_sessions(self) -> list[Any]:
+        return [session._native for session in self._all_sessions]
+
+    def _refitted(self, change: Change) -> Refitted:
+        raise NotImplementedError
 
     def session(
         self,
@@ -111,8 +125,9 @@ class Runnable:
         """
         device = device or self._default_device
         settings = {"cuda_graph": cuda_graph, "runtime_cache": runtime_cache}
-        native = self._open_session(to_json({"device": device_setting(device), **settings}))
-        return Session(native, gpu_number(device))
+        native = self._native.session(to_json({"device": device_setting(device), **settings}))
+        self._all_sessions.add(session := Session(native, gpu_number(device)))
+        return session
 
     def run(self, inputs: Tensors, *, device: object = None, stream: Any = None) -> dict[str, Any]:
         """`Session.run`, on a session that is kept for the next call.

@@ -51,6 +51,7 @@ class Source:
 
     def __init__(self, model: Any, example_inputs: Any, options: Options) -> None:
         self._scratch: _native.ScratchFolder | None = None
+        self.is_refitted = False
         self.module: ExportedModule | None = None
         self.name = Path(model).stem if isinstance(model, str | os.PathLike) else "model"
         options = _options.reusable(options)

@@ -179,6 +179,7 @@ class ExportedModule:
             # An input's default is the state's first value.
             value.const_value = onnx_ir.tensor(first.cpu(), name=value.name)
             program.model.graph.register_initializer(value)
+        _exporter.record_names(program.model, self._flat, self.module)
         try:
             program.save(self.path, external_data=True)
         except OSError as error:

@@ -31,6 +31,10 @@ class AccuracyError(Error):
     """Quantization cannot keep the error within its budget."""
 
 
+class RefitError(Error):
+    """Other weights do not fit the model or its engine. The old ones stay."""
+
+
 class TensorRTError(Error):
     """TensorRT failed or crashed while building, loading or running an engine."""
 

@@ -1,6 +1,7 @@
 //! What a build makes, and what users store.
 
 mod opened;
+mod origin;
 #[doc(hidden)]
 pub mod stored;
 
@@ -15,15 +16,19 @@ use trtforge_graph::{Model, SourceFile};
 use crate::partition::segment_nodes;
 use crate::reports::BuildReport;
 use crate::tokenizer::{TextFiles, Tokenizer, model_file};
-use crate::{FileClaims, Observer, OutputFile, Result};
+use crate::{Compiled, FileClaims, Observer, OutputFile, Result};
 pub use opened::Opened;
+pub(crate) use origin::Origin;
 
-/// A TensorRT engine or, with fallback or a tokenizer, an ONNX model that holds engines.
+/// A TensorRT engine or, with fallback, a tokenizer or stripped weights, an ONNX model that holds engines.
+#[derive(Clone)]
 pub struct Artifact {
     /// The ONNX model, with a node for each engine. `None` for a plain engine.
     pub(crate) model: Option<Arc<Model>>,
     /// The serialized engines, in the order in which they run.
     pub(crate) plans: Vec<Bytes>,
+    /// Where a stripped engine has its weights from.
+    pub(crate) origin: Option<Arc<Origin>>,
     pub(crate) report: BuildReport,
     /// What came with a decoder. With a tokenizer, it is stored in `model`, which has no other node.
     pub(crate) text: Arc<TextFiles>,
@@ -32,7 +37,6 @@ pub struct Artifact {
     pub(crate) is_mapped: bool,
     /// The other files that it was made from: samples, and a tokenizer's.
     pub(crate) samples: Vec<PathBuf>,
-    #[cfg_attr(not(gpu), expect(dead_code))]
     pub(crate) observer: Arc<dyn Observer>,
 }
 
@@ -72,7 +76,9 @@ impl Artifact {
         let report = BuildReport { engine_bytes, ..BuildReport::default() };
         let (is_mapped, samples) = (true, Vec::new());
         let text = Arc::new(model.as_deref().map(stored::text_files).unwrap_or_default());
+        let origin = model.as_deref().map(|model| Origin::read(model, path)).transpose()?;
         Ok(Opened::Artifact(Self {
+            origin: origin.flatten().map(Arc::new),
             model,
             plans,
             report,
@@ -104,6 +110,21 @@ impl Artifact {
         Tokenizer::new(&self.text)
     }
 
+    /// For a stripped engine, the model whose weights it takes. It runs on the CPU too. The first call reads the
+    /// model's files, and checks their hashes.
+    pub fn compiled(&self) -> Result<Option<&Compiled>> {
+        self.origin.as_ref().map(|origin| Ok(origin.compiled(&self.observer)?.0)).transpose()
+    }
+
+    /// The same plan for this model's weights.
+    pub(crate) fn with_origin(&self, compiled: Compiled) -> Self {
+        let earlier =
+            self.compiled().ok().flatten().into_iter().flat_map(|earlier| &earlier.model.files);
+        let protected = earlier.chain(&compiled.model.files).map(|file| file.absolute().to_owned());
+        let samples = self.samples.iter().cloned().chain(protected).collect();
+        Self { origin: Some(Origin::Built(compiled).into()), samples, ..self.clone() }
+    }
+
     /// The files that it was built or loaded from.
     pub fn sources(&self) -> &[SourceFile] {
         &self.sources
@@ -122,6 +143,12 @@ impl Artifact {
         let mut claims = FileClaims::reading(self.mapped_files());
         claims.protect(self.sources.iter().map(SourceFile::absolute));
         claims.protect(&self.samples);
+        claims.protect(
+            self.compiled()?
+                .iter()
+                .flat_map(|origin| &origin.model.files)
+                .map(SourceFile::absolute),
+        );
         claims.write(path)?;
         self.write(OutputFile::create(path)?, path)
     }
@@ -132,8 +159,18 @@ impl Artifact {
             None => self.plans[0].clone(),
             Some(model) => {
                 let name = path.file_name().unwrap_or_default().to_string_lossy();
-                let files = stored::encode(model, &self.plans, &name, LARGEST_FILE)?;
-                report.files_beside = output.write_beside(files.beside)?;
+                let (mut model, mut weights) = (Model::clone(model), Vec::new());
+                if let Some(origin) = self
+                    .origin
+                    .as_ref()
+                    .map(|origin| origin.compiled(&self.observer))
+                    .transpose()?
+                {
+                    weights = Origin::write_into(origin, &mut model, path)?;
+                }
+                let files = stored::encode(&model, &self.plans, &name, LARGEST_FILE)?;
+                report.files_beside =
+                    output.write_beside(weights.into_iter().chain(files.beside))?;
                 files.model.into()
             }
         };

@@ -21,6 +21,8 @@ const FORMAT: u32 = 1;
 /// Format 1, for one engine with state. The files that came with its decoder are in the metadata, each under
 /// this and its name.
 const FORMAT_WITH_TEXT: u32 = 2;
+/// Format 2, for an engine without its weights. The metadata says where they are.
+const FORMAT_STRIPPED: u32 = 3;
 const TEXT_KEY: &str = "trtforge.text/";
 const FORMAT_KEY: &str = "trtforge.format";
 
@@ -81,6 +83,10 @@ pub(crate) fn with_text(mut model: Model, files: &TextFiles) -> Model {
         .metadata
         .extend(entries.chain([(FORMAT_KEY.into(), FORMAT_WITH_TEXT.to_string())]));
     model
+}
+
+pub(super) fn mark_stripped(model: &mut Model) {
+    model.header.metadata.insert(FORMAT_KEY.into(), FORMAT_STRIPPED.to_string());
 }
 
 pub(super) fn text_files(model: &Model) -> TextFiles {
@@ -191,7 +197,7 @@ pub fn encode(
 pub fn read_engines(model: &mut Model, path: &Path) -> Result<Vec<Bytes>> {
     let unusable = |problem: String| Error::Read(ReadError { path: path.to_owned(), problem });
     if let Some(format) = model.header.metadata.get(FORMAT_KEY).filter(|format| {
-        ![FORMAT, FORMAT_WITH_TEXT].map(|known| known.to_string()).contains(format)
+        ![FORMAT, FORMAT_WITH_TEXT, FORMAT_STRIPPED].map(|known| known.to_string()).contains(format)
     }) {
         return Err(unusable(format!("it has format {format}, which needs a newer trtforge")));
     }

@@ -7,6 +7,7 @@ use trtforge_layers::Release;
 use trtforge_tensorrt::{Library, Product};
 
 use super::engine::{BuiltEngine, PlanFile};
+use crate::artifact::Origin;
 use crate::artifact::stored::{self, Provider};
 use crate::compile::Retry;
 use crate::reports::{BuildReport, EngineReport, EngineTotals};
@@ -29,7 +30,8 @@ impl Compiled {
             if release == Release::Rtx1_7 { Provider::Rtx } else { Provider::Enterprise };
         let compiler = self.compiler.with_settings(|settings| settings.target.release = release);
         let (mut retry, has_fallback) = (Retry::default(), compiler.settings.fallback.is_some());
-        let is_in_onnx = has_fallback || self.text.has_tokenizer();
+        let is_stripped = !compiler.settings.weights.is_in_plan();
+        let is_in_onnx = has_fallback || is_stripped || self.text.has_tokenizer();
         let mut attempt = match release == self.compiler.settings.target.release {
             true => self.clone(),
             false => self.convert_again(&compiler, &retry)?,
@@ -98,6 +100,7 @@ impl Compiled {
         check_unchanged(&self.model.files)?;
         Ok(Artifact {
             model: model.map(Into::into),
+            origin: is_stripped.then(|| Origin::Built(attempt).into()),
             plans,
             report,
             sources: self.model.files.clone(),

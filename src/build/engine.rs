@@ -79,7 +79,7 @@ impl Compiled {
         let (settings, observer) = (&*self.compiler.settings, &*self.compiler.observer);
         let (options, library, start) =
             (segment.build_options(settings), Library::load()?, Instant::now());
-        let (gpu, network) = (settings.target.current_gpu, &settings.with_sums(&segment.network));
+        let (gpu, network) = (settings.target.current_gpu, &self.for_builder(&segment.network).0);
         let not_cached = |cache: &Cache, error: io::Error| {
             observer.notice(&Notice::NotCached(cache.folder.to_owned(), error.to_string()));
         };
@@ -167,7 +167,7 @@ impl Compiled {
             (segment.build_options(&self.compiler.settings), Quiet(&*self.compiler.observer));
         let gpu = self.compiler.settings.target.current_gpu;
         let builds = |prefix: &Network| match worker::build(
-            &self.compiler.settings.with_sums(prefix),
+            &self.for_builder(prefix).0,
             &options,
             gpu,
             None,

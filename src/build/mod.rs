@@ -13,6 +13,8 @@ use crate::reports::BuildReport;
 use crate::{Artifact, Compiled, OutputFile, Result};
 pub(crate) use attempts::installed_release;
 use engine::PlanFile;
+#[cfg(gpu)]
+pub(crate) use worker::mapped_weights;
 
 impl Compiled {
     /// Builds an engine for each segment, or takes it from the cache.

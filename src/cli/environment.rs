@@ -144,9 +144,16 @@ impl Environment {
         self.claim(|claims| claims.read(samples.chain([path.to_owned()])))?;
         let opened = compiler.open(path)?;
         self.claim(|claims| claims.read(opened.files().iter().map(|file| &file.path)))?;
-        if let Opened::Model(model) = &opened {
-            self.claim(|claims| claims.read(crate::tokenizer::TextFiles::paths_beside(model)))?;
-        }
+        let others = match &opened {
+            Opened::Model(model) => crate::tokenizer::TextFiles::paths_beside(model),
+            Opened::Artifact(artifact) => artifact
+                .compiled()?
+                .iter()
+                .flat_map(|origin| &origin.model().files)
+                .map(|file| file.path.clone())
+                .collect(),
+        };
+        self.claim(|claims| claims.read(others))?;
         self.check_trace().map(|()| opened)
     }
 

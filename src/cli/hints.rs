@@ -109,9 +109,11 @@ fn in_trtforge_options(error: &Error) -> Vec<String> {
             Setting::ParserVersion => format!("{error}; say which one builds the file with --tensorrt"),
             Setting::OperatorKinds => format!("{error}; `trtforge ops` lists both"),
             Setting::Context => format!("--context: {error}"),
+            Setting::Weights => format!("--strip-weights or --refittable: {error}"),
             Setting::State => format!("--state: {error}"),
             Setting::Generation | Setting::NodeNames | Setting::PortTypes => error.to_string(),
         },
+        Error::NotRefittable => format!("{error}; build it with --refittable"),
         Error::Rejected { nodes, can_fall_back: true, .. } if !nodes.is_empty() => {
             format!("{error}; with --fallback, that node runs on ONNX Runtime")
         }

@@ -21,7 +21,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 use crate::Error;
 pub use checkpoints::{Checkpoint, Checkpoints, Program};
 use commands::{
-    bench, build, check, doctor, exec, export, generate, inspect, ops, run, triton, verify,
+    bench, build, check, doctor, exec, export, generate, inspect, ops, refit, run, triton, verify,
 };
 use environment::Environment;
 use hints::Dialect;
@@ -45,6 +45,8 @@ enum Command {
     Check(check::Args),
     /// Build a TensorRT engine
     Build(build::Args),
+    /// Give a refittable engine other weights, or a LoRA
+    Refit(refit::Args),
     /// Write the converted model as ONNX, for any TensorRT's own parser to build
     Export(export::Args),
     /// Show an engine's inputs, outputs, memory and kernels, and what costs speed
@@ -146,6 +148,7 @@ fn dispatch(mut cli: Cli, host: Option<&dyn Checkpoints>) -> Result<Status> {
     let status = match &cli.command {
         Command::Check(args) => check::run(args, &environment),
         Command::Build(args) => build::run(args, &environment),
+        Command::Refit(args) => refit::run(args, &environment),
         Command::Export(args) => export::run(args, &environment),
         Command::Inspect(args) => inspect::run(args, &environment),
         Command::Run(args) => run::run(args, &environment),

@@ -7,15 +7,16 @@ use trtforge_formats::check_unchanged;
 use trtforge_graph::Model;
 use trtforge_layers::State;
 use trtforge_lower::Lowering;
-use trtforge_passes::precision::{Policy, Report, TypePlan};
+use trtforge_passes::precision::{KeptTypes, Policy, Report, TypePlan};
 use trtforge_passes::quantization::Plan;
 
-use super::Compiler;
+use super::{Compiler, Kept};
 use crate::compile::measure::{Measurement, type_plans};
 use crate::difference::{Difference, Tolerance};
 use crate::partition::{Constraints, Partition};
 use crate::reports::{PartitionReport, PrecisionReport, QuantizationReport, RetypedPort};
 use crate::tokenizer::{TextFiles, Tokenizer};
+use crate::weights::Weighted;
 use crate::{DType, Fallback, Profiles, Result, Segment, Stage, Tensor};
 
 /// A converted model: it can be run on the CPU, verified and built.
@@ -33,6 +34,11 @@ pub struct Compiled {
     pub(crate) partition: Arc<Partition>,
     policy: Option<Arc<Policy>>,
     precision: PrecisionReport,
+    /// For a stripped engine: the model before it was prepared, the same without its LoRAs, and what a refit keeps.
+    pub(crate) given: Weighted,
+    pub(super) base: Weighted,
+    pub(super) types: Option<Arc<KeptTypes>>,
+    pub(super) is_plain: bool,
     /// Whether the model was cut from another, whose settings and calibration it keeps.
     is_part: bool,
     #[cfg_attr(not(feature = "tensorrt"), expect(dead_code))]
@@ -59,12 +65,14 @@ pub(crate) struct Conversion<'c> {
     pub retry: &'c Retry,
     /// The whole model, if this one was cut from it. The settings may then name nodes that it lacks.
     pub whole: Option<&'c Compiled>,
+    /// Set for an engine that exists already.
+    pub kept: Option<Kept<'c>>,
 }
 
 impl<'c> Conversion<'c> {
     pub fn first(compiler: &'c Compiler, model: &'c Arc<Model>) -> Self {
         static NO_RETRY: Retry = Retry { is_plain: false, rejected: Vec::new() };
-        Self { compiler, model, retry: &NO_RETRY, whole: None }
+        Self { compiler, model, retry: &NO_RETRY, whole: None, kept: None }
     }
 
     fn lowering(&self) -> Lowering {
@@ -135,7 +143,29 @@ impl<'c> Conversion<'c> {
         (profiles, recognised): (&Profiles, &Partition),
         fallback: Option<&Fallback>,
     ) -> Result<Option<Measured>> {
-        let Some(policy) = self.policy(profiles) else { return Ok(None) };
+        let Some(mut policy) = self.policy(profiles) else { return Ok(None) };
+        let Some(kept) = self.kept else {
+            return self.measured_anew((profiles, recognised), fallback, policy).map(Some);
+        };
+        policy.widened.extend(kept.layout.widened.iter().cloned());
+        let (mut measurement, policy, _) =
+            match kept.is_checked && self.compiler.settings.scheme().is_none() {
+                true => (Arc::default(), policy.into(), Vec::new()),
+                false => self.measured_anew((profiles, recognised), fallback, policy)?,
+            };
+        if let Some(measurement) = Arc::get_mut(&mut measurement) {
+            measurement.widened.extend(kept.layout.widened.iter().cloned());
+        }
+        let types = kept.types(recognised, &policy)?;
+        Ok(Some((measurement, policy, types)))
+    }
+
+    fn measured_anew(
+        &self,
+        (profiles, recognised): (&Profiles, &Partition),
+        fallback: Option<&Fallback>,
+        policy: Policy,
+    ) -> Result<Measured> {
         let earlier = self.compiler.measurement.clone();
         let (measurement, policy) =
             match (self.whole.and_then(|whole| whole.policy.as_deref()), earlier) {
@@ -155,10 +185,10 @@ impl<'c> Conversion<'c> {
                     let (measurement, types) =
                         self.measure((profiles, recognised), fallback, &policy)?;
                     let policy = measurement.policy_for(&policy, recognised);
-                    return Ok(Some((measurement.into(), policy.into(), types)));
+                    return Ok((measurement.into(), policy.into(), types));
                 }
             };
-        Ok(Some((measurement, policy.clone().into(), type_plans(recognised, policy))))
+        Ok((measurement, policy.clone().into(), type_plans(recognised, policy)))
     }
 
     pub fn compile(&self, profiles: Profiles, fallback: Option<&Fallback>) -> Result<Compiled> {
@@ -168,6 +198,7 @@ impl<'c> Conversion<'c> {
             if self.compiler.settings.has_state() {
                 self.keep_state(&mut recognised)?;
             }
+            self.kept.map_or(Ok(()), |kept| kept.check_graph(&recognised))?;
             let measured = self.measured((&profiles, &recognised), fallback)?;
             let (measurement, types) = match &measured {
                 Some((measurement, _, types)) => (Some(&**measurement), &types[..]),
@@ -193,6 +224,7 @@ impl<'c> Conversion<'c> {
             Ok((
                 recognised,
                 partition,
+                types.first().map(|types| Arc::new(types.kept())),
                 measured.map(|(measurement, policy, _)| (measurement, policy)),
                 precision,
             ))
@@ -200,7 +232,8 @@ impl<'c> Conversion<'c> {
         let converted = self.compiler.observer.measure(Stage::Convert, steps);
         // A file that changed meanwhile is also the likeliest cause of an error.
         check_unchanged(&self.model.files)?;
-        let (recognised, partition, measured, precision) = converted?;
+        let (recognised, partition, types, measured, precision) = converted?;
+        let given = Weighted { model: self.model.clone(), is_as_stored: true };
         let (measurement, policy) = measured.unzip();
         let settings = &self.compiler.settings;
         let given_profiles = match &partition.segments[..] {
@@ -218,6 +251,10 @@ impl<'c> Conversion<'c> {
             partition: Arc::new(partition),
             policy,
             precision,
+            base: given.clone(),
+            given,
+            types,
+            is_plain: self.retry.is_plain,
             is_part: self.whole.is_some(),
             conversion_time: start.elapsed(),
         })
@@ -238,6 +275,11 @@ impl Compiled {
     #[expect(clippy::misnamed_getters, reason = "the caller gives no state")]
     pub fn profiles(&self) -> &Profiles {
         &self.given_profiles
+    }
+
+    /// The model that it was made from, with the weights that it has now.
+    pub fn model(&self) -> &Model {
+        &self.given.model
     }
 
     /// The compiler that made it.
@@ -345,8 +387,18 @@ impl Compiled {
     /// since a node's layers may differ.
     #[cfg_attr(not(feature = "tensorrt"), expect(dead_code))]
     pub(crate) fn convert_again(&self, compiler: &Compiler, retry: &Retry) -> Result<Self> {
-        let conversion =
-            Conversion { compiler, model: &self.model, retry, whole: self.is_part.then_some(self) };
-        conversion.compile(self.profiles.clone(), compiler.settings.fallback.as_ref())
+        let conversion = Conversion {
+            retry,
+            whole: self.is_part.then_some(self),
+            ..Conversion::first(compiler, &self.model)
+        };
+        let compiled =
+            conversion.compile(self.profiles.clone(), compiler.settings.fallback.as_ref())?;
+        Ok(Self {
+            given: self.given.clone(),
+            base: self.base.clone(),
+            text: self.text.clone(),
+            ..compiled
+        })
     }
 }

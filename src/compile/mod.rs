@@ -5,6 +5,7 @@ mod compiled;
 mod half;
 pub(crate) mod measure;
 pub(crate) mod quantize;
+mod refit;
 mod state;
 
 use std::path::{Path, PathBuf};
@@ -18,6 +19,7 @@ use trtforge_tensor::Tensor;
 pub use check::CheckReport;
 pub use compiled::Compiled;
 pub(crate) use compiled::{Conversion, Retry};
+pub(crate) use refit::{Kept, Layout};
 
 use crate::compile::measure::Measurement;
 use crate::error::bad_setting;
@@ -128,9 +130,13 @@ impl Compiler {
     }
 
     pub(crate) fn compile_with(&self, model: &Model, unbounded: Unbounded) -> Result<Compiled> {
-        let model = self.prepare(model)?;
-        let profiles = self.profiles(&model, unbounded)?;
-        let compiled = self.compile_within(model, profiles)?;
+        let prepared = self.prepare(model)?;
+        let profiles = self.profiles(&prepared, unbounded)?;
+        let mut compiled = self.compile_within(prepared, profiles)?;
+        if !self.settings.weights.is_in_plan() {
+            compiled.given.model = model.clone().into();
+            compiled.base = compiled.given.clone();
+        }
         if compiled.partition.has_nodes_outside() {
             crate::onnx_runtime::OnnxRuntime::load()?;
         }
@@ -149,7 +155,7 @@ impl Compiler {
     }
 
     /// Checks the settings against the model, and returns the model that is converted.
-    fn prepare(&self, model: &Model) -> Result<Arc<Model>> {
+    pub(crate) fn prepare(&self, model: &Model) -> Result<Arc<Model>> {
         let Settings { half, fallback, shapes, port_types, .. } = &*self.settings;
         if crate::partition::segment_nodes(model).next().is_some() {
             let path = model.files.first().map_or("the model".into(), |file| file.path.clone());
@@ -174,12 +180,18 @@ impl Compiler {
                 "a partitioned model keeps the types of its inputs and outputs"
             );
         }
+        if fallback.is_some() {
+            self.settings.refuse_stripping("a model with nodes on ONNX Runtime")?;
+        }
         // Registering the converters declares the families.
         self.registry()?;
         check_selector(&half.float32, model, "keep in float32")?;
         let mut model = model.clone();
         self.override_defaults(&mut model);
         self.prepare_state(&mut model)?;
+        if self.settings.weights == crate::WeightStorage::Refittable {
+            crate::weights::mark_variables(&mut model);
+        }
         let is_port = |name: &&String| {
             model
                 .graph

@@ -83,6 +83,11 @@ impl ScratchFolder {
         Ok(Some(Self { root, lock: Some(lock), process: std::process::id() }))
     }
 
+    /// Whether a path lies in such a folder, and so will not last.
+    pub(crate) fn holds(path: &Path) -> bool {
+        path.iter().any(|name| name.as_encoded_bytes().starts_with(PREFIX.as_bytes()))
+    }
+
     /// Where to put files.
     pub fn path(&self) -> PathBuf {
         self.root.join(CONTENTS)

@@ -38,6 +38,8 @@ pub(super) struct Engines {
     each: Vec<LoadedEngine>,
     options: ContextOptions,
     runtime_cache: Option<RuntimeCache>,
+    /// Whether a failed refit has left a mix of old and new weights.
+    pub is_spoiled: bool,
     /// While this is set, each engine's run is timed so, and its times are added to the list.
     pub step_times: Option<(StepSettings, Vec<StepTimes>)>,
 }
@@ -109,7 +111,8 @@ impl Engines {
         let each = each
             .map(|(engine, node)| LoadedEngine::new(engine, model, node))
             .collect::<Result<_>>()?;
-        let mut engines = Self { each, options, runtime_cache, step_times: None };
+        let mut engines =
+            Self { each, options, runtime_cache, is_spoiled: false, step_times: None };
         (0..engines.len()).try_for_each(|number| engines.with_runner(number, |_| Ok(())))?;
         Ok(engines)
     }
@@ -137,6 +140,11 @@ impl Engines {
         number: usize,
         work: impl FnOnce(&mut Runner) -> Result<T>,
     ) -> Result<T> {
+        if self.is_spoiled {
+            return Err(Error::Refit(
+                "a refit has failed, so the session needs another before it runs".into(),
+            ));
+        }
         let _caller = CallerContext::enter(self.gpu())?;
         self.each[number].cell.with_dependent_mut(|engine, current| match current {
             Some(runner) => work(runner),

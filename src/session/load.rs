@@ -50,8 +50,10 @@ impl Artifact {
         settings: SessionSettings,
     ) -> Result<Session> {
         let (engines, observer) = (self.load_engines(number)?, &*self.observer);
+        let origin = self.compiled()?;
+        origin.map_or(Ok(()), |origin| origin.give_weights_to(&engines[0]))?;
         let (model, profiles, sources) =
-            match self.model.as_ref().filter(|_| !self.text.has_tokenizer()) {
+            match self.model.as_ref().filter(|_| !self.text.has_tokenizer() && origin.is_none()) {
                 Some(model) => {
                     (model.clone(), profile_around(model, &engines)?, self.mapped_files().into())
                 }
@@ -73,6 +75,7 @@ impl Artifact {
             executor: Executor::new(model),
             segments: Segments::Loaded(engines),
             memory,
+            origin: origin.cloned(),
             profiles,
             sources,
             observer: self.observer.clone(),

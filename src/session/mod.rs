@@ -6,6 +6,7 @@ mod engines;
 mod load;
 #[cfg(gpu)]
 mod on_device;
+mod refit;
 #[cfg(gpu)]
 mod runtime_cache;
 mod state;
@@ -94,6 +95,8 @@ pub struct Session {
     /// Each output's name and, unless the engine decides it, its type.
     outputs: Vec<(String, Option<DType>)>,
     memory: Option<Memory>,
+    /// The model whose weights a stripped engine has.
+    origin: Option<Compiled>,
     /// The files that are still mapped.
     sources: Vec<SourceFile>,
     observer: Arc<dyn Observer>,
@@ -129,6 +132,7 @@ impl Compiled {
             memory: Memory::new(self.state(), self.session_profiles()),
             profiles: self.session_profiles().clone(),
             outputs: self.output_types(),
+            origin: (!self.compiler.settings.weights.is_in_plan()).then(|| self.clone()),
             sources: self.model.files.clone(),
             observer: self.compiler.observer.clone(),
         })
@@ -172,14 +176,18 @@ impl Compiled {
 
 impl Artifact {
     /// Loads the engines onto a GPU. They can hold code for it, so load only those that you trust.
+    /// A stripped engine gets its weights, or on the CPU its model is evaluated.
     pub fn session(&self, settings: impl Into<SessionSettings>) -> Result<Session> {
         let mut settings: SessionSettings = settings.into();
         settings.runtime_cache.iter_mut().for_each(pin);
         let Device::Gpu(number) = settings.device else {
+            if let Some(compiled) = self.compiled()? {
+                return compiled.session(settings);
+            }
             let path = self.sources.first().map_or("the artifact".into(), |file| file.path.clone());
             return Err(Error::AlreadyBuilt(path));
         };
-        self.session_on_gpu(number, settings)
+        self.fitting()?.session_on_gpu(number, settings)
     }
 
     #[cfg(not(gpu))]

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use trtforge_lower::{Builder, Value};
 use trtforge_tensor::{Bounds, DType, Dim, ShapeText, Tensor};
 
-use super::{Range, Shape, sample_tensor};
+use super::{Named, Range, Shape, ShapeOptions, sample_tensor};
 use crate::Result;
 use crate::error::bad_inputs;
 
@@ -159,6 +159,16 @@ impl Profile {
     /// The inputs' names, in order.
     pub fn names(&self) -> Vec<&str> {
         self.inputs.iter().map(|input| input.name.as_str()).collect()
+    }
+
+    /// The options that give exactly these ranges.
+    pub(crate) fn options(&self) -> ShapeOptions {
+        let shape = |input: &Input| Named { name: input.name.clone(), value: input.range() };
+        let values =
+            |input: &Input| Some(Named { name: input.name.clone(), value: input.value_range()? });
+        let (shapes, values) =
+            (self.inputs.iter().map(shape), self.inputs.iter().filter_map(values));
+        ShapeOptions { shapes: shapes.collect(), dims: Vec::new(), values: values.collect() }
     }
 
     /// A tensor for each input at its OPT shape.

@@ -11,8 +11,8 @@ use trtforge_graph::{Model, ValueId};
 
 use crate::reports::{PartitionReport, PortReport, PrecisionReport, ReportedDim};
 use crate::{
-    Artifact, Compiled, Compiler, Device, Error, Fallback, Input, Named, OutputFile, ParserVersion,
-    Profile, Result, Settings, ShapeOptions,
+    Artifact, Compiled, Compiler, Device, Error, Fallback, Input, OutputFile, ParserVersion,
+    Profile, Result, Settings,
 };
 use config::Config;
 pub use config::TritonBackend;
@@ -63,6 +63,7 @@ impl Compiler {
         device: Device,
     ) -> Result<TritonReport> {
         self.settings.refuse_state("Triton")?;
+        self.settings.refuse_stripping("Triton")?;
         let folder = model_folder(repository, name)?;
         self.claims(model).fill(&folder)?;
         let compiled = self.compile(model)?;
@@ -198,21 +199,7 @@ impl Compiled {
         let version = NewVersion::start(folder)?;
         exported.save(version.path("model.onnx"))?;
         let Settings { fallback, narrow_float64, .. } = &*self.compiler.settings;
-        let options = |profile: &Profile| {
-            let values = profile.inputs.iter().filter_map(|input| {
-                Some(Named { name: input.name.clone(), value: input.value_range()? })
-            });
-            ShapeOptions {
-                shapes: profile
-                    .inputs
-                    .iter()
-                    .map(|input| Named { name: input.name.clone(), value: input.range() })
-                    .collect(),
-                dims: Vec::new(),
-                values: values.collect(),
-            }
-        };
-        let shapes: Vec<_> = self.profiles.each().iter().map(options).collect();
+        let shapes: Vec<_> = self.profiles.each().iter().map(Profile::options).collect();
         let fallback = fallback
             .as_ref()
             .filter(|_| self.partition.has_nodes_outside())

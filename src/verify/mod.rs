@@ -210,9 +210,10 @@ impl Compiled {
             return Err(Error::Unverified(no_reference));
         }
         // The file itself, so that a fault of our reader's shows too. It will not do if its path
-        // leads elsewhere now, or if a default has become an input.
+        // leads elsewhere now, after a refit, or if a default has become an input.
         let file =
             model.files.first().filter(|file| SourceFile::at(&file.path).inode() == file.inode());
+        let file = file.filter(|_| self.given.is_as_stored);
         // A model with carried state has other outputs too.
         let file = file.filter(|_| self.state().carried.iter().all(|pair| pair.is_cache));
         let file = file.map(|file| OrtModel::open(&file.path, Purpose::Reference)).transpose()?;

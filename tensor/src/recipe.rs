@@ -15,6 +15,10 @@ pub(crate) const SMALL_BYTES: usize = 4096;
 /// Each reader repeats all steps, so a result that would have more is a plain tensor.
 pub(crate) const MOST_STEPS: usize = 64;
 
+/// The first words of two steps' labels.
+pub(crate) const VARIABLE: &str = "Variable";
+pub(crate) const PLACEHOLDER: &str = "Placeholder";
+
 pub(crate) type Apply = dyn Fn(&[Tensor]) -> Tensor + Send + Sync;
 
 /// Where a tensor's bytes come from.
@@ -24,6 +28,8 @@ pub struct Recipe {
     /// What the step reads. Empty for a stored tensor.
     pub inputs: Vec<Tensor>,
     pub(crate) steps: usize,
+    /// Whether a refit may change the values.
+    pub(crate) is_variable: bool,
     pub(crate) apply: Option<Box<Apply>>,
     pub(crate) kept: OnceLock<Bytes>,
 }

@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use bytemuck::Pod;
 use bytes::Bytes;
 
-use crate::recipe::{MOST_STEPS, Recipe, SMALL_BYTES};
+use crate::recipe::{MOST_STEPS, PLACEHOLDER, Recipe, SMALL_BYTES, VARIABLE};
 use crate::{DType, Element, ShapeText};
 
 #[derive(Debug, thiserror::Error)]
@@ -140,7 +140,8 @@ impl Tensor {
             return self.clone();
         }
         let (label, kept) = (name.into(), self.bytes().clone().into());
-        let recipe = Recipe { label, inputs: Vec::new(), steps: 0, apply: None, kept };
+        let recipe =
+            Recipe { label, inputs: Vec::new(), steps: 0, is_variable: false, apply: None, kept };
         Self { data: Data::Recipe(recipe.into()), ..self.clone() }
     }
 
@@ -154,13 +155,52 @@ impl Tensor {
     ) -> Self {
         let steps =
             1 + inputs.iter().flat_map(Self::recipe).map(|input| input.steps).sum::<usize>();
-        let recipe =
-            Recipe { label, inputs, steps, apply: Some(Box::new(apply)), kept: OnceLock::new() };
+        let is_variable = label.starts_with(VARIABLE) || inputs.iter().any(Self::is_variable);
+        let (apply, kept) = (Some(Box::new(apply) as _), OnceLock::new());
+        let recipe = Recipe { label, inputs, steps, is_variable, apply, kept };
         let tensor = Self { dtype, shape: shape.to_vec(), data: Data::Recipe(recipe.into()) };
         if tensor.size() <= SMALL_BYTES {
             tensor.bytes();
         }
-        if steps > MOST_STEPS { tensor.made() } else { tensor }
+        match steps > MOST_STEPS {
+            true if is_variable => tensor.made().variable(""),
+            true => tensor.made(),
+            false => tensor,
+        }
+    }
+
+    /// The same tensor, as the model's weight of this name that a refit may replace. It equals no other weight, and
+    /// nor does what is made of it.
+    pub fn variable(&self, name: &str) -> Self {
+        if self.is_variable() {
+            return self.clone();
+        }
+        let (label, inputs) = (format!("{VARIABLE} {name}"), vec![self.named(name)]);
+        Self::from_step(self.dtype, &self.shape, label, inputs, |x| x[0].clone())
+    }
+
+    /// Whether it is made of a [`Tensor::variable`]. No rewrite may then go by its values.
+    pub fn is_variable(&self) -> bool {
+        self.recipe().is_some_and(|recipe| recipe.is_variable)
+    }
+
+    /// Stands for a weight that TensorRT gets after the build. It reads as zeros.
+    pub fn placeholder(dtype: DType, shape: &[usize]) -> Self {
+        let zeros = Self::deferred_zeros(dtype, shape);
+        Self::from_step(dtype, shape, PLACEHOLDER.into(), vec![zeros], |x| x[0].clone())
+    }
+
+    pub fn is_placeholder(&self) -> bool {
+        self.recipe().is_some_and(|recipe| recipe.steps > 0 && recipe.label == PLACEHOLDER)
+    }
+
+    /// The bytes, if no step has to make them.
+    pub fn stored_bytes(&self) -> Option<&Bytes> {
+        match self.deferred() {
+            Some(recipe) if recipe.label.starts_with(VARIABLE) => recipe.inputs[0].stored_bytes(),
+            Some(_) => None,
+            None => Some(self.bytes()),
+        }
     }
 
     /// Zeros that take no memory until they are read.
@@ -181,7 +221,8 @@ impl Tensor {
 
     /// The recipe that stands for the values in comparisons and hashes, which thus make no weight.
     pub fn deferred(&self) -> Option<&Recipe> {
-        self.recipe().filter(|recipe| recipe.steps > 0 && self.size() > SMALL_BYTES)
+        self.recipe()
+            .filter(|recipe| recipe.is_variable || (recipe.steps > 0 && self.size() > SMALL_BYTES))
     }
 
     /// A plain tensor with these values. Bytes that a recipe makes for it are freed with it.

@@ -20,11 +20,15 @@ pub fn blank() -> TrtLayerParams {
     }
 }
 
-/// Borrows the tensor's bytes, aligned or not.
-fn weights(tensor: Option<&Tensor>) -> TrtWeights {
+/// Borrows the tensor's bytes, aligned or not. A placeholder has a count, and no bytes.
+pub(crate) fn weights(tensor: Option<&Tensor>) -> TrtWeights {
     tensor.map_or_else(TrtWeights::default, |tensor| TrtWeights {
         data_type: dtype_code(tensor.dtype()),
-        values: if tensor.is_empty() { std::ptr::null() } else { tensor.bytes().as_ptr().cast() },
+        values: if tensor.is_empty() || tensor.is_placeholder() {
+            std::ptr::null()
+        } else {
+            tensor.bytes().as_ptr().cast()
+        },
         count: tensor.len() as i64,
     })
 }

@@ -67,7 +67,7 @@ fn numbers_for_an_input_that_decides_shapes_are_its_values() {
 fn what_cannot_be_honoured_is_an_error() {
     let folder = folder();
     for options in [
-        "--refit",
+        "--allowWeightStreaming",
         "--memPoolSize=dlaSRAM:1",
         "--loadEngine=engine",
         "--builderOptimizationLevel=6",

@@ -56,7 +56,7 @@ fn equal_nodes_share_their_layers() {
 fn a_huge_broadcast_is_left_to_the_engine() {
     let model = Onnx::new("1", &["zeros = ConstantOfShape shape", "y = Add x zeros"])
         .constant("shape", Tensor::vector(vec![1i64 << 30]));
-    assert_eq!(kinds(&model, &[]), ["Constant", "Slice", "ElementWise"]);
+    assert_eq!(kinds(&model, &[]), ["Constant", "ElementWise", "Slice"]);
 }
 
 #[test]

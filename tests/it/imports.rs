@@ -9,7 +9,7 @@ use regex::Regex;
 /// Each module may import only those before it.
 const ORDER: &str = "allocator text ranges precision difference startup reports error shapes settings \
     observer progress files cache samples made_up tokenizer trace onnx_runtime requirements doctor \
-    segment partition compile \
+    weights segment partition compile \
     artifact build session generation inspect export verify bench triton \
     cli lib main";
 

@@ -36,6 +36,7 @@ mod profiles;
 mod quantize;
 mod quantized;
 mod reader;
+mod refit;
 mod registry;
 mod reports;
 mod segments;

@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 
 #include <cstring>
+#include <list>
 
 #include "builder.hpp"
 #include "plan.hpp"
@@ -24,6 +25,27 @@ Port describe(const ITensor& tensor, bool is_input, const std::vector<IOptimizat
     return port;
 }
 
+// Gives each placeholder zeros, since the network is read back.
+std::vector<Placeholder> fill_placeholders(INetworkDefinition& network, std::list<std::vector<float>>& zeros) {
+    std::vector<Placeholder> found;
+    for (int index = 0; index < network.getNbLayers(); ++index) {
+        ILayer& layer = *network.getLayer(index);
+        for (int slot : {0, 1}) {
+            Weights weights = weights_of(layer)[slot];
+            const std::string name = placeholder_name(layer, slot);
+            if (weights.count == 0 || !network.areWeightsMarkedRefittable(name.c_str())) continue;
+            snprintf(found.emplace_back(Placeholder{{}, weights.type, weights.count}).name, sizeof found[0].name, "%s", name.c_str());
+            weights.values = zeros.emplace_back(weights.count).data();
+            const auto set = [&](auto& of) { slot ? of.setBiasWeights(weights) : of.setKernelWeights(weights); };
+            if (layer.getType() == LayerType::kCONSTANT) static_cast<IConstantLayer&>(layer).setWeights(weights);
+            else if (layer.getType() == LayerType::kCONVOLUTION) set(static_cast<IConvolutionLayer&>(layer));
+            else if (layer.getType() == LayerType::kDECONVOLUTION) set(static_cast<IDeconvolutionLayer&>(layer));
+            else slot ? static_cast<IScaleLayer&>(layer).setShift(weights) : static_cast<IScaleLayer&>(layer).setScale(weights);
+        }
+    }
+    return found;
+}
+
 struct Builder : IBuilder, RefusingBuilder {
     std::unique_ptr<IBuilder> real;
     std::vector<IOptimizationProfile*> profiles;
@@ -37,9 +59,15 @@ struct Builder : IBuilder, RefusingBuilder {
     bool setMaxThreads(int32_t count) noexcept override { return real->setMaxThreads(count); }
 
     bool buildSerializedNetworkToStream(INetworkDefinition& network, IBuilderConfig& config, IStreamWriter& writer) noexcept override {
+        require(!config.getFlag(BuilderFlag::kSTRIP_PLAN), "placeholders need buildSerializedNetwork");
+        const std::unique_ptr<IHostMemory> plan(buildSerializedNetwork(network, config));
+        return plan && writer.write(plan->data(), plan->size()) == int64_t(plan->size());
+    }
+
+    IHostMemory* buildSerializedNetwork(INetworkDefinition& network, IBuilderConfig& config) noexcept override {
         const auto held = lock();
         const bool is_for_current = config.getNbComputeCapabilities() > 0 && config.getComputeCapability(0) == ComputeCapability::kCURRENT;
-        if (is_for_current && fails("buildForCurrent")) return false;
+        if (is_for_current && fails("buildForCurrent")) return nullptr;
         require(profiles.size() <= MOST_PROFILES, "there are more profiles than a plan holds");
         log("built with tactics " + std::to_string(config.getTacticSources()));
         Plan plan{};
@@ -62,7 +90,10 @@ struct Builder : IBuilder, RefusingBuilder {
             require(layer.getInput(0)->isNetworkInput() && layer.getOutput(0)->isNetworkOutput(), "a cache is not an input and an output");
             port(layer.getOutput(0))->aliased = port(layer.getInput(0)) - ports.begin();
         }
-        plan.port_count = ports.size();
+        std::list<std::vector<float>> zeros;
+        const bool is_stripped = config.getFlag(BuilderFlag::kSTRIP_PLAN) && config.getFlag(BuilderFlag::kREFIT_INDIVIDUAL);
+        const auto placeholders = is_stripped ? fill_placeholders(network, zeros) : std::vector<Placeholder>();
+        plan.port_count = ports.size(), plan.placeholder_count = placeholders.size();
 
         // The shim reads a network back only out of its own builder, which borrows this one.
         EngineBuilder borrower(nullptr, nullptr);
@@ -71,8 +102,8 @@ struct Builder : IBuilder, RefusingBuilder {
         stand_in_serialize(&borrower, give, &serialized);
         borrower.network.release();
         plan.network_size = serialized[0].bytes.size();
-        const auto write = [&](const void* bytes, int64_t size) { return writer.write(bytes, size) == size; };
-        return write(&plan, sizeof plan) && write(ports.data(), ports.size() * sizeof(Port)) && write(serialized[0].bytes.data(), plan.network_size);
+        const auto bytes = [](const auto* first, size_t count) { return std::string(reinterpret_cast<const char*>(first), count * sizeof *first); };
+        return new HostMemory(bytes(&plan, 1) + bytes(ports.data(), ports.size()) + bytes(placeholders.data(), placeholders.size()) + serialized[0].bytes);
     }
 };
 

@@ -3,7 +3,7 @@
 #![expect(unsafe_code)]
 
 use std::collections::HashMap;
-use std::ffi::c_void;
+use std::ffi::{CStr, c_char, c_void};
 
 use anyhow::{Result, ensure};
 use trtforge_layers::{LayerKind, Network, Outline, TensorId, TensorType};
@@ -31,12 +31,48 @@ extern "C" fn stand_in_serialize(builder: *mut TrtBuilder, give: Give, to: *mut 
     // SAFETY: the builder is live, and has the layout of TensorRT-RTX's shim.
     let network =
         unsafe { trtforge_tensorrt::read_network(&*trtforge_api_rtx(), builder) }.unwrap();
+    give_network(&network, give, to);
+}
+
+fn give_network(network: &Network, give: Give, to: *mut c_void) {
     let weights: Vec<&[u8]> = network.weights().map(|tensor| &tensor.bytes()[..]).collect();
-    give_all(
-        Ok(vec![(Vec::new(), postcard::to_stdvec(&(network.outline(), weights)).unwrap())]),
-        give,
-        to,
-    );
+    let bytes = postcard::to_stdvec(&(network.outline(), weights)).unwrap();
+    give_all(Ok(vec![(Vec::new(), bytes)]), give, to);
+}
+
+fn deserialize(network: *const u8, size: usize) -> Network {
+    // SAFETY: the runtime passes what `give_network` gave it.
+    let serialized = unsafe { std::slice::from_raw_parts(network, size) };
+    let (outline, weights): (Outline, Vec<&[u8]>) = postcard::from_bytes(serialized).unwrap();
+    let weights = outline.weights.iter().zip(weights);
+    let weights = weights
+        .map(|((dtype, shape), bytes)| Tensor::from_storage(*dtype, shape, bytes.to_vec()))
+        .collect();
+    outline.into_network(weights)
+}
+
+/// The network with other values for the placeholder `#LAYER.SLOT`.
+#[unsafe(no_mangle)]
+extern "C" fn stand_in_refit(
+    network: *const u8,
+    size: usize,
+    name: *const c_char,
+    values: *const u8,
+    give: Give,
+    to: *mut c_void,
+) {
+    // SAFETY: the refitter passes a C string.
+    let (number, slot) = unsafe { CStr::from_ptr(name) }.to_str().unwrap().split_once('.').unwrap();
+    let mut network = deserialize(network, size);
+    let mut layers = network.layers.iter_mut().rev();
+    let layer =
+        layers.find(|layer| layer.source.ends_with(number) && !layer.kind.weights().is_empty());
+    let mut weights = layer.unwrap().kind.weights_mut();
+    let weight = weights.remove(if slot == "0" { 0 } else { weights.len() - 1 });
+    // SAFETY: the refitter has checked the type and the count.
+    let bytes = unsafe { std::slice::from_raw_parts(values, weight.size()) };
+    *weight = Tensor::from_storage(weight.dtype(), weight.shape(), bytes.to_vec());
+    give_network(&network, give, to);
 }
 
 /// The network with these shapes for its inputs, and the inputs whose pointers are not null.
@@ -46,14 +82,7 @@ fn load(
     shapes: *const TrtDims,
     inputs: *const *const u8,
 ) -> (Network, Values) {
-    // SAFETY: the runtime passes what `stand_in_serialize` gave it.
-    let serialized = unsafe { std::slice::from_raw_parts(network, size) };
-    let (outline, weights): (Outline, Vec<&[u8]>) = postcard::from_bytes(serialized).unwrap();
-    let weights = outline.weights.iter().zip(weights);
-    let weights = weights
-        .map(|((dtype, shape), bytes)| Tensor::from_storage(*dtype, shape, bytes.to_vec()))
-        .collect();
-    let (mut network, mut values) = (outline.into_network(weights), Values::new());
+    let (mut network, mut values) = (deserialize(network, size), Values::new());
     for (index, port) in network.inputs.iter().enumerate() {
         // SAFETY: there is a shape and a pointer for each input.
         let (dims, start) = unsafe { (*shapes.add(index), *inputs.add(index)) };
@@ -114,7 +143,8 @@ extern "C" fn stand_in_infer_shapes(
                 LayerKind::Assertion if is_known => {
                     ensure!(
                         !operands[0].unwrap().bytes().contains(&0),
-                        "an assertion on shapes fails"
+                        "an assertion on shapes fails: {}",
+                        layer.source
                     );
                     None
                 }

@@ -1,4 +1,4 @@
-// The stand-in's own plan: a `Plan`, its ports, and the network as network.rs serializes it.
+// The stand-in's own plan: a `Plan`, its ports, its placeholders, and the network as network.rs serializes it.
 #pragma once
 
 #include <NvInfer.h>
@@ -27,6 +27,12 @@ struct Port {
     int64_t values[MOST_PROFILES][3][MOST_VALUES];
 };
 
+struct Placeholder {
+    char name[32];
+    DataType type;
+    int64_t count;
+};
+
 struct Plan {
     char magic[4] = {'f', 't', 'r', 't'};
     char name[4096];
@@ -35,9 +41,16 @@ struct Plan {
     ProfilingVerbosity verbosity;
     // Zero for any GPU.
     int capability;
-    int profile_count, port_count;
+    int profile_count, port_count, placeholder_count;
     bool has_control_flow;
     size_t network_size;
+};
+
+struct HostMemory : IHostMemory, RefusingHostMemory, Counted {
+    mutable std::string bytes;
+    explicit HostMemory(std::string text) : bytes(text) { mImpl = this; }
+    void* data() const noexcept override { return bytes.data(); }
+    size_t size() const noexcept override { return bytes.size(); }
 };
 
 // A tensor on the host. An error has no shape, and its message as its bytes.
@@ -50,5 +63,6 @@ inline void give(Results* results, const Dims* shape, const char* bytes, size_t 
 
 // network.rs defines these.
 extern "C" void stand_in_serialize(void* shim_builder, Give, Results*);
+extern "C" void stand_in_refit(const char* network, size_t size, const char* name, const void* values, Give, Results*);
 using Compute = void(const char* network, size_t size, const Dims* shapes, const void* const* inputs, Give, Results*);
 extern "C" Compute stand_in_infer_shapes, stand_in_evaluate;

@@ -2,6 +2,7 @@
 
 #include <cstring>
 #include <iomanip>
+#include <map>
 #include <numeric>
 #include <optional>
 #include <sstream>
@@ -47,13 +48,6 @@ struct Reporter {
 };
 
 #ifdef TRT_MAJOR_RTX
-struct HostMemory : IHostMemory, RefusingHostMemory, Counted {
-    mutable std::string bytes;
-    explicit HostMemory(std::string text) : bytes(text) { mImpl = this; }
-    void* data() const noexcept override { return bytes.data(); }
-    size_t size() const noexcept override { return bytes.size(); }
-};
-
 struct Cache : IRuntimeCache, RefusingRuntimeCache, Owner {
     const std::string heading = "kernels for SM " + std::to_string(gpus()[current_gpu()]) + "\n";
     mutable std::string kernels;
@@ -100,14 +94,20 @@ struct Engine : ICudaEngine, RefusingCudaEngine, Owner, Reporter {
     const int gpu = current_gpu();
     Plan plan;
     std::vector<Port> ports;
-    std::string network;
+    std::vector<Placeholder> placeholders;
+    // As it was built, and with the weights that it has now.
+    std::string built, network;
+    bool has_weights;
 
     Engine(const Owner& parent, const char* blob) : runtime(parent) {
         mImpl = this;
         memcpy(&plan, blob, sizeof plan);
         ports.resize(plan.port_count);
         memcpy(ports.data(), blob + sizeof plan, ports.size() * sizeof(Port));
-        network.assign(blob + sizeof plan + ports.size() * sizeof(Port), plan.network_size);
+        const char* rest = blob + sizeof plan + ports.size() * sizeof(Port);
+        placeholders.resize(plan.placeholder_count), has_weights = placeholders.empty();
+        std::copy_n(rest, placeholders.size() * sizeof(Placeholder), reinterpret_cast<char*>(placeholders.data()));
+        network = built.assign(rest + placeholders.size() * sizeof(Placeholder), plan.network_size);
         log("loaded on GPU " + std::to_string(gpu));
     }
     size_t index(const char* name) const {
@@ -243,8 +243,9 @@ struct Context : IExecutionContext, RefusingExecutionContext, Counted, Reporter 
         auto now = call();
         if (!now) return error("an input has no shape, or no values");
         Results results = compute(stand_in_infer_shapes, *now);
-        std::vector<const void*> uses{this};
-        std::string setup = engine->network + std::to_string(profile);
+        require(engine->has_weights, "a stripped engine runs without all its weights");
+        std::vector<const void*> uses{this, engine.owner};
+        std::string setup = engine->built + std::to_string(profile);
         for (size_t index = 0; index < results.size(); ++index) {
             const Binding& binding = bindings[index];
             if (!binding.allocator && (!binding.address || is_open(results[index].shape))) return error("a tensor has no address, or needs an allocator");
@@ -288,6 +289,38 @@ IExecutionContext* Engine::createExecutionContextWithRuntimeConfig(IRuntimeConfi
     return runs_out("createExecutionContext") ? nullptr : new Context(*this, *static_cast<Config*>(config));
 }
 
+struct Refitter : IRefitter, RefusingRefitter, Counted, Reporter {
+    Engine& engine;
+    const Dependency<Engine> dependency{engine};
+    // The bytes are read only by the refit itself.
+    std::map<std::string, const void*> given;
+
+    explicit Refitter(Engine& of) : engine(of) { mImpl = this; }
+    void setErrorRecorder(IErrorRecorder* to) noexcept override { recorder = to; }
+    int32_t getAllWeights(int32_t size, const char** names) noexcept override {
+        for (int index = 0; index < std::min(size, engine.plan.placeholder_count); ++index) names[index] = engine.placeholders[index].name;
+        return engine.plan.placeholder_count;
+    }
+    bool setNamedWeights(const char* name, Weights weights) noexcept override {
+        const auto fits = [&](const Placeholder& own) { return !strcmp(own.name, name) && own.type == weights.type && own.count == weights.count; };
+        return std::ranges::any_of(engine.placeholders, fits) && weights.values ? (given[name] = weights.values, true) : error("no such weights");
+    }
+    bool refitCudaEngine() noexcept override {
+        const auto held = lock();
+        require(current_gpu() == engine.gpu && !is_in_use(&engine), "an engine is refitted in another context, or while its work is queued");
+        if (given.size() < engine.placeholders.size()) return error("weights are missing");
+        engine.has_weights = false;
+        for (const auto& [name, values] : given) {
+            Results changed;
+            stand_in_refit(engine.network.data(), engine.network.size(), name.c_str(), values, give, &changed);
+            engine.network = changed[0].bytes;
+            // By the header, a failure may leave some weights changed.
+            if (name == given.begin()->first && runs_out("refitCudaEngine")) return false;
+        }
+        return log("refitted"), engine.has_weights = true;
+    }
+};
+
 struct Runtime : IRuntime, RefusingRuntime, Owner, Reporter {
     Runtime() { mImpl = this; }
     void setErrorRecorder(IErrorRecorder* given) noexcept override { recorder = given; }
@@ -296,7 +329,7 @@ struct Runtime : IRuntime, RefusingRuntime, Owner, Reporter {
     static uint64_t invalidity(const void* blob, size_t size) {
         Plan plan{};
         memcpy(&plan, blob, std::min(size, sizeof plan));
-        if (size != sizeof plan + plan.port_count * sizeof(Port) + plan.network_size) return 1 << 5;
+        if (size != sizeof plan + plan.port_count * sizeof(Port) + plan.placeholder_count * sizeof(Placeholder) + plan.network_size) return 1 << 5;
         return plan.capability && plan.capability != gpus()[current_gpu()] ? 1 << 1 : 0;
     }
 
@@ -321,4 +354,9 @@ int32_t getInferLibVersion() noexcept { return NV_TENSORRT_VERSION; }
 void* createInferRuntime_INTERNAL(void*, int32_t version) noexcept {
     require(version == NV_TENSORRT_VERSION, "the shim is of another version");
     return static_cast<IRuntime*>(new Runtime);
+}
+
+void* createInferRefitter_INTERNAL(void* engine, void*, int32_t version) noexcept {
+    require(version == NV_TENSORRT_VERSION, "the shim is of another version");
+    return static_cast<IRefitter*>(new Refitter(*static_cast<Engine*>(static_cast<ICudaEngine*>(engine))));
 }

@@ -59,6 +59,17 @@ TrtLayer* add_named_layer(
     if (!layer) return nullptr;
     layer->setName(name);
     layer->setMetadata(metadata);
+    if (layer->getType() == LayerType::kASSERTION) {
+        auto& assertion = static_cast<IAssertionLayer&>(*layer);
+        assertion.setMessage((assertion.getMessage() + std::string(": ") + name).c_str());
+    }
+    for (int slot : {0, 1}) {
+        const TrtWeights& given = slot == 0 ? params->weights : params->bias;
+        if (given.count == 0 || given.values) continue;
+        const std::string placeholder = placeholder_name(*layer, slot);
+        if (!unwrap(owner).network->setWeightsName(weights_of(*layer)[slot], placeholder.c_str())) return nullptr;
+        unwrap(owner).has_placeholders = true;
+    }
     if (layer->getType() == LayerType::kATTENTION_OUTPUT) {
         static_cast<IAttentionOutputLayer*>(layer)->getAttention()->setMetadata(metadata);
     }
@@ -128,7 +139,15 @@ TrtBuildStatus build(TrtBuilder* handle, const TrtBuild* build) noexcept {
         const bool is_taken = timings && config->setTimingCache(*timings, false);
         if (!is_taken || owner.recorder.reported > errors_before) return TRT_UNUSABLE_TIMING_CACHE;
     }
-    if (!owner.builder->buildSerializedNetworkToStream(*owner.network, *config, writer)) return TRT_NOT_BUILT;
+    if (owner.has_placeholders) {
+        // Only these flags and this call take placeholders.
+        config->setFlag(BuilderFlag::kSTRIP_PLAN);
+        config->setFlag(BuilderFlag::kREFIT_INDIVIDUAL);
+        std::unique_ptr<IHostMemory> plan(owner.builder->buildSerializedNetwork(*owner.network, *config));
+        if (!plan || !build->write(build->context, plan->data(), plan->size())) return TRT_NOT_BUILT;
+    } else if (!owner.builder->buildSerializedNetworkToStream(*owner.network, *config, writer)) {
+        return TRT_NOT_BUILT;
+    }
     const ITimingCache* updated = timings ? config->getTimingCache() : nullptr;
     std::unique_ptr<IHostMemory> bytes(updated ? updated->serialize() : nullptr);
     if (bytes && bytes->size() > 0) build->save_timing_cache(build->context, bytes->data(), bytes->size());
@@ -220,6 +239,7 @@ extern "C" const TrtApi* TRTFORGE_API() {
         api.bind = bind_tensor;
         api.use_allocator = use_allocator;
         api.enqueue = enqueue;
+        api.refit = refit;
         return api;
     }();
     return &api;

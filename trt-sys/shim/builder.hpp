@@ -4,8 +4,11 @@
 #include <NvInfer.h>
 
 #include <algorithm>
+#include <array>
+#include <cstring>
 #include <map>
 #include <memory>
+#include <string>
 
 #include "callbacks.hpp"
 #include "shim.h"
@@ -48,6 +51,7 @@ struct EngineBuilder {
     Regions<ILoop> loops;
     Regions<IIfConditional> conditionals;
     uint32_t unused_region = UINT32_MAX;
+    bool has_placeholders = false;
 };
 
 EngineBuilder& unwrap(TrtBuilder* owner) { return *reinterpret_cast<EngineBuilder*>(owner); }
@@ -55,6 +59,26 @@ ILayer* unwrap(TrtLayer* layer) { return reinterpret_cast<ILayer*>(layer); }
 ITensor* unwrap(TrtTensor* tensor) { return reinterpret_cast<ITensor*>(tensor); }
 TrtLayer* wrap(ILayer* layer) { return reinterpret_cast<TrtLayer*>(layer); }
 TrtTensor* wrap(ITensor* tensor) { return reinterpret_cast<TrtTensor*>(tensor); }
+
+// A layer's weights and bias as TensorRT holds them, which for a placeholder is what names it.
+inline std::array<Weights, 2> weights_of(const ILayer& layer) {
+    auto both = [](auto& of) { return std::array{of.getKernelWeights(), of.getBiasWeights()}; };
+    switch (layer.getType()) {
+    case LayerType::kCONSTANT: return {static_cast<const IConstantLayer&>(layer).getWeights(), {}};
+    case LayerType::kCONVOLUTION: return both(static_cast<const IConvolutionLayer&>(layer));
+    case LayerType::kDECONVOLUTION: return both(static_cast<const IDeconvolutionLayer&>(layer));
+    case LayerType::kSCALE: {
+        auto& scale = static_cast<const IScaleLayer&>(layer);
+        return {scale.getScale(), scale.getShift()};
+    }
+    default: return {};
+    }
+}
+
+inline std::string placeholder_name(const ILayer& layer, int slot) {
+    const char* number = std::strrchr(layer.getName(), '#');
+    return (number ? number : "") + ("." + std::to_string(slot));
+}
 
 Dims convert(const TrtDims& from) {
     Dims to{from.rank, {}};

@@ -4,6 +4,8 @@
 #include <cstring>
 #include <numeric>
 #include <string>
+#include <string_view>
+#include <vector>
 
 #include "builder.hpp"
 
@@ -56,6 +58,26 @@ TrtEngine* load_engine(
     }
 #endif
     return loaded->engine ? reinterpret_cast<TrtEngine*>(loaded.release()) : nullptr;
+}
+
+bool refit(
+    TrtEngine* handle, void* factory, TrtLogger* logger, const char* const* names, const TrtWeights* weights,
+    size_t count) noexcept {
+    auto create = reinterpret_cast<decltype(&createInferRefitter_INTERNAL)>(factory);
+    Engine& owner = unwrap(handle);
+    std::unique_ptr<IRefitter> refitter(static_cast<IRefitter*>(create(owner.engine.get(), logger, NV_TENSORRT_VERSION)));
+    if (!refitter) return false;
+    refitter->setErrorRecorder(&owner.recorder);
+    // The builder may have dropped a weight that no output needs.
+    std::vector<const char*> wanted(std::max(refitter->getAllWeights(0, nullptr), 0));
+    refitter->getAllWeights(static_cast<int32_t>(wanted.size()), wanted.data());
+    std::map<std::string_view, size_t> places;
+    for (size_t index = 0; index < count; ++index) places[names[index]] = index;
+    for (const char* name : wanted) {
+        const auto found = places.find(name ? name : "");
+        if (found == places.end() || !refitter->setNamedWeights(name, convert(weights[found->second]))) return false;
+    }
+    return !wanted.empty() && refitter->refitCudaEngine();
 }
 
 void destroy_engine(TrtEngine* engine) noexcept { delete &unwrap(engine); }

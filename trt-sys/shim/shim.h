@@ -158,7 +158,8 @@ typedef struct TrtApi {
     TrtTensor* (*add_input)(TrtBuilder* builder, const TrtTensorInfo* info);
     void (*name_dimension)(TrtTensor* input, int32_t axis, const char* name);
     void (*mark_output)(TrtBuilder* builder, TrtTensor* tensor, const char* name);
-    // Null if TensorRT refuses the layer, or a required input is null.
+    // Null if TensorRT refuses the layer, or a required input is null. Weights with a count and no values are a
+    // placeholder. It is named after the end of `name` from its last `#`, with `.0`, or `.1` for a bias.
     TrtLayer* (*add_layer)(
         TrtBuilder* builder, const TrtLayerParams* params, TrtTensor* const* inputs, int32_t count, const char* name,
         const char* metadata);
@@ -208,6 +209,10 @@ typedef struct TrtApi {
     // From now on, the output's memory comes from `allocate`, in each call.
     bool (*use_allocator)(TrtContext* context, const char* name);
     bool (*enqueue)(TrtContext* context, void* stream);
+    // `factory` is createInferRefitter_INTERNAL.
+    bool (*refit)(
+        TrtEngine* engine, void* factory, TrtLogger* logger, const char* const* names, const TrtWeights* weights,
+        size_t count);
 } TrtApi;
 
 const TrtApi* trtforge_api_rtx(void);

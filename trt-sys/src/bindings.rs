@@ -441,6 +441,16 @@ pub struct TrtApi {
     pub enqueue: ::std::option::Option<
         unsafe extern "C" fn(context: *mut TrtContext, stream: *mut ::std::os::raw::c_void) -> bool,
     >,
+    pub refit: ::std::option::Option<
+        unsafe extern "C" fn(
+            engine: *mut TrtEngine,
+            factory: *mut ::std::os::raw::c_void,
+            logger: *mut TrtLogger,
+            names: *const *const ::std::os::raw::c_char,
+            weights: *const TrtWeights,
+            count: usize,
+        ) -> bool,
+    >,
 }
 unsafe extern "C" {
     pub fn trtforge_api_rtx() -> *const TrtApi;

@@ -11,12 +11,13 @@ use anyhow::{Context, Result, anyhow};
 use crate::python::Environment;
 use crate::{root, run, scratch};
 
-const INTERFACES: [&str; 8] = [
+const INTERFACES: [&str; 9] = [
     "Builder",
     "CudaEngine",
     "EngineInspector",
     "ExecutionContext",
     "HostMemory",
+    "Refitter",
     "Runtime",
     "RuntimeCache",
     "RuntimeConfig",

@@ -119,7 +119,7 @@ fn projections_of(graph: &Graph, matmul: &Layer) -> Result<(Vec<Projection>, boo
                 let scale = scale
                     .and_then(|next| Some((graph.with_constant(&next)?.1, graph.output(&next))));
                 let (factor, result) = scale
-                    .filter(|(number, _)| number.len() == 1)
+                    .filter(|(number, _)| number.len() == 1 && !number.is_variable())
                     .map_or((1.0, y), |(number, scaled)| (number.to_f32()[0], scaled));
                 let (matmul, weights, bias) = (matmul.clone(), weights.clone(), bias.clone());
                 found.push(Projection { heads, matmul, weights, columns, bias, factor, result });

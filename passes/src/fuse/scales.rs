@@ -61,7 +61,7 @@ pub(super) fn scaled_weights(
     factors: &Tensor,
     axis: usize,
 ) -> Result<Tensor> {
-    if *factors.to_f32() == [1.0] {
+    if !factors.is_variable() && *factors.to_f32() == [1.0] {
         return Ok(matrix.clone());
     }
     check_range(matrix, &factors.to_f32(), axis, matrix.dtype())?;

@@ -117,7 +117,13 @@ struct Chooser<'c> {
     facts: Vec<Facts>,
 }
 
-pub(crate) fn choose(network: &Network, policy: &Policy, sizes: &Sizes) -> Vec<Choice> {
+/// `kept` has the exponents that a layer must keep, if it is in 16 bits already.
+pub(crate) fn choose(
+    network: &Network,
+    policy: &Policy,
+    sizes: &Sizes,
+    kept: &[Option<Exponents>],
+) -> Vec<Choice> {
     let operand = Operand {
         size: Default::default(),
         own_exponent: None,
@@ -146,7 +152,8 @@ pub(crate) fn choose(network: &Network, policy: &Policy, sizes: &Sizes) -> Vec<C
     let tests = network.layers.iter().filter(|layer| layer.kind == LayerKind::Unary(IsNan));
     tests.flat_map(|layer| layer.inputs[0]).for_each(|id| is_tested_for_nan[id.index()] = true);
     let mut chooser = Chooser { network, policy, sizes, needs, is_score, is_tested_for_nan, facts };
-    network.layers.iter().map(|layer| chooser.choose(layer)).collect()
+    let kept = kept.iter().copied().chain(std::iter::repeat(None));
+    network.layers.iter().zip(kept).map(|(layer, kept)| chooser.choose(layer, kept)).collect()
 }
 
 impl Chooser<'_> {
@@ -225,7 +232,7 @@ impl Chooser<'_> {
         matches!(layer.kind, LayerKind::Gather { .. }) && layer.inputs[0].is_some_and(is_table)
     }
 
-    fn choose(&mut self, layer: &Layer) -> Choice {
+    fn choose(&mut self, layer: &Layer, kept: Option<Exponents>) -> Choice {
         use LayerKind::*;
         let (kind, read) = (&layer.kind, self.read(layer));
         let (is_product, is_lookup) = (kind.is_product(), self.is_lookup(layer));
@@ -264,16 +271,14 @@ impl Chooser<'_> {
             _ => {
                 let (network, policy, sizes) = (self.network, self.policy, self.sizes);
                 let operand = &|id: TensorId| self.facts[id.index()].operand;
-                match (Scaler {
-                    network,
-                    policy,
-                    sizes,
-                    operand,
-                    layer,
-                    accepts: Default::default(),
-                })
-                .scale()
-                {
+                let scaler =
+                    Scaler { network, policy, sizes, operand, layer, accepts: Default::default() };
+                let scaled =
+                    scaler.scale().and_then(|own| match kept.filter(|&kept| kept != own.0) {
+                        Some(kept) => Some((kept, scaler.allows(kept)?.max(own.1))),
+                        None => Some(own),
+                    });
+                match scaled {
                     Some((exponents, evidence)) => Choice::Narrow(exponents, evidence),
                     None => Choice::Keep(Reason::OutOfRange),
                 }

@@ -19,7 +19,7 @@ use trtforge_tensor::{DType, Tensor};
 pub use choose::Reason;
 pub(crate) use narrow::narrow;
 pub use other_type::widen_other_type;
-pub use plan::TypePlan;
+pub use plan::{KeptTypes, TypePlan};
 pub use report::Report;
 
 /// What a model's float inputs are taken to stay within, without samples. It covers

@@ -9,6 +9,7 @@ use trtforge_tensor::DType;
 
 use super::bounds::{self, Sizes};
 use super::choose::{Choice, choose};
+use super::scaling::{Evidence, Exponents};
 use super::{Policy, Reason};
 
 #[derive(Clone)]
@@ -19,11 +20,50 @@ pub struct TypePlan {
     pub(super) choices: Vec<Choice>,
 }
 
+/// The scaling of each layer that is in 16 bits, which an engine keeps when its weights change.
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
+pub struct KeptTypes(Vec<Option<Exponents>>);
+
 impl TypePlan {
+    pub fn kept(&self) -> KeptTypes {
+        let exponents = |choice: &Choice| {
+            if let Choice::Narrow(exponents, _) = choice { Some(*exponents) } else { None }
+        };
+        KeptTypes(self.choices.iter().map(exponents).collect())
+    }
+
+    /// Exactly these types, for the same layers with other weights. Also the first node that they do not suit.
+    pub fn keeping(
+        network: &Network,
+        policy: Arc<Policy>,
+        KeptTypes(kept): &KeptTypes,
+    ) -> (Self, Option<(Arc<str>, Reason)>) {
+        let sizes = Arc::new(bounds::sizes(network, &policy));
+        let (mut choices, mut misfit) = (choose(network, &policy, &sizes, kept), None);
+        for ((layer, choice), kept) in network.layers.iter().zip(&mut choices).zip(kept) {
+            let reason = match (*choice, kept) {
+                (Choice::Narrow(..), None) => {
+                    *choice = Choice::Leave;
+                    None
+                }
+                (Choice::Narrow(..), Some(_)) => {
+                    policy.widened.contains(&*layer.source).then_some(Reason::Measured)
+                }
+                (other, Some(exponents)) => {
+                    *choice = Choice::Narrow(*exponents, Evidence::Samples);
+                    Some(if let Choice::Keep(reason) = other { reason } else { Reason::OutOfRange })
+                }
+                _ => None,
+            };
+            misfit = misfit.or(reason.map(|reason| (layer.source.clone(), reason)));
+        }
+        (Self { policy, sizes, choices }, misfit)
+    }
+
     pub fn new(network: &Network, policy: Arc<Policy>) -> Self {
         let _span = tracing::debug_span!("choose types").entered();
         let sizes = Arc::new(bounds::sizes(network, &policy));
-        let choices = choose(network, &policy, &sizes);
+        let choices = choose(network, &policy, &sizes, &[]);
         Self { policy: policy.clone(), sizes, choices }.widened(network, &policy.widened)
     }
 

@@ -19,7 +19,7 @@ pub(crate) const SMALLEST_NORMAL: f64 = 1.0 / 16384.0;
 const LARGEST_EXPONENT: i32 = 60;
 
 /// The scaling of a 16-bit layer. Each tensor is stored multiplied by `2^exponent`.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Exponents {
     /// The exponents of the first three inputs. A convolution's kernel and bias count as inputs 1
     /// and 2.
@@ -102,6 +102,25 @@ impl Scaler<'_> {
         let strongest =
             [Proof, InputSize].into_iter().find(|&evidence| with(evidence) == Some(exponents));
         Some((exponents, strongest.unwrap_or(weakest)))
+    }
+
+    /// The strongest evidence that allows exponents which were chosen for other weights.
+    pub fn allows(&self, exponents: Exponents) -> Option<Evidence> {
+        use Evidence::*;
+        let weights = self.layer.kind.weights().into_iter().map(Operand::weights).zip(1..);
+        let inputs =
+            (0..self.layer.inputs.len()).filter_map(|index| Some((self.input(index)?, index)));
+        let operands = Vec::from_iter(inputs.chain(weights));
+        let is_product = self.layer.kind.is_product();
+        [Proof, InputSize, Estimate, Samples].into_iter().find(|&accepts| {
+            let scaler = Self { accepts, ..*self };
+            let fits = |(x, index): &(Operand, usize)| match is_product && *index < 2 {
+                true => scaler.fits(x, exponents.of_input(*index)),
+                false => scaler.stays_below(x, exponents.of_input(*index), LARGEST),
+            };
+            operands.iter().all(fits)
+                && self.result().is_none_or(|x| scaler.fits(&x, exponents.result))
+        })
     }
 
     fn stays_below(&self, x: &Operand, exponent: i32, limit: f64) -> bool {

@@ -42,7 +42,7 @@ impl Compacted {
     fn smaller(&mut self, b: &Builder, x: &Value, depth: usize) -> Result<Option<Value>> {
         use LayerKind::*;
         let Some((kind, inputs)) = b.producer(x) else {
-            return Ok(x.constant().and_then(without_repetition).map(Value::from));
+            return Ok(x.invariable().and_then(without_repetition).map(Value::from));
         };
         Ok(Some(match &kind {
             Slice(trtforge_layers::Slice {

@@ -71,7 +71,7 @@ impl<'s> Search<'s> {
             }
             Pattern::Number(wanted) => {
                 matches!(layer.map(|layer| &layer.kind), Some(LayerKind::Constant(tensor))
-                    if tensor.len() == 1 && wanted.is_none_or(|wanted| tensor.to_f64()[0] == wanted))
+                    if tensor.len() == 1 && !tensor.is_variable() && wanted.is_none_or(|wanted| tensor.to_f64()[0] == wanted))
                     && self.attempt([], None)
             }
             Pattern::Layer(is_it, inputs) => {

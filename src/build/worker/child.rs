@@ -2,8 +2,6 @@
 
 #![expect(unsafe_code)]
 
-use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 use std::fs::File;
 use std::io::{self, Write};
 use std::mem::ManuallyDrop;
@@ -12,12 +10,11 @@ use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use bytes::Bytes;
-use trtforge_layers::Outline;
 use trtforge_logger::Severity;
-use trtforge_tensor::Tensor;
 use trtforge_tensorrt::{EngineBuilder, Progress};
 
-use super::protocol::{Event, Failure, Order, WORKER_VARIABLE, WeightPlace, receive, send};
+use super::protocol::{Event, Failure, Order, WORKER_VARIABLE, receive, send};
+use super::weights::map_weights;
 
 /// Run by the loader, so that a program which uses the library needs no code of its own for this.
 #[used]
@@ -123,7 +120,10 @@ fn build(driver: &Arc<Driver>) -> Result<u64, Failure> {
         _ => Failure::Unable(format!("the builder's process got no network: {error}")),
     };
     let Order { outline, weights, options, plan } = receive(&driver.socket).map_err(unreceived)?;
-    let (weights, maps) = map_weights(&outline, &weights).map_err(unreceived)?;
+    let (weights, maps) = map_weights(&outline.weights, &weights, |file| {
+        trtforge_formats::map_private_file(&inherited(file))
+    })
+    .map_err(unreceived)?;
     driver.maps.get_or_init(|| maps);
     // Neither is freed, as the process ends sooner without that.
     let network = ManuallyDrop::new(outline.into_network(weights));
@@ -132,19 +132,4 @@ fn build(driver: &Arc<Driver>) -> Result<u64, Failure> {
     let mut output = PlanWriter { file: plan.map(inherited), written: 0 };
     definition.build(&options, &**driver, &mut output)?;
     Ok(output.written)
-}
-
-/// Each weight, and each file that holds some.
-fn map_weights(outline: &Outline, places: &[WeightPlace]) -> io::Result<(Vec<Tensor>, Vec<Bytes>)> {
-    let (mut maps, mut tensors) = (HashMap::<RawFd, Bytes>::new(), Vec::new());
-    for ((dtype, shape), &(file, offset)) in outline.weights.iter().zip(places) {
-        let size = Tensor::size_in_bytes(*dtype, shape).map_err(io::Error::other)?;
-        if let Entry::Vacant(entry) = maps.entry(file) {
-            entry.insert(trtforge_formats::map_private_file(&inherited(file))?);
-        }
-        let map = Some(&maps[&file]).filter(|map| offset + size <= map.len());
-        let bytes = map.ok_or(io::ErrorKind::UnexpectedEof)?.slice(offset..offset + size);
-        tensors.push(Tensor::from_bytes(*dtype, shape.clone(), bytes).map_err(io::Error::other)?);
-    }
-    Ok((tensors, maps.into_values().collect()))
 }

@@ -25,6 +25,8 @@ use trtforge_tensorrt::{BuildLog, BuildOptions, Library};
 pub(super) use protocol::Failure;
 use protocol::{Event, Order, receive, send};
 use weights::WeightFiles;
+#[cfg(gpu)]
+pub(crate) use weights::mapped_weights;
 
 use crate::files::occupy_standard_descriptors;
 use crate::{Error, Observer, Progress, Result, Stage};
@@ -69,7 +71,8 @@ pub(super) fn build(
     };
     occupy_standard_descriptors().map_err(unstarted)?;
     let (library, begun) = (Library::load()?, Instant::now());
-    let made = observer.measure(Stage::Convert, || WeightFiles::of(network, folder, observer));
+    let made =
+        observer.measure(Stage::Convert, || WeightFiles::of(network.weights(), folder, observer));
     let (WeightFiles { files, places }, making) = match made {
         Ok(files) => (files, begun.elapsed()),
         Err(error) => {

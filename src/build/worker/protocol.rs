@@ -22,8 +22,8 @@ pub struct Order {
     pub plan: Option<RawFd>,
 }
 
-/// An inherited file, and the offset of one weight in it.
-pub type WeightPlace = (RawFd, usize);
+/// An inherited file, and the offset of one weight in it. A placeholder has none.
+pub type WeightPlace = Option<(RawFd, usize)>;
 
 /// From the builder's process.
 #[derive(Serialize, Deserialize)]

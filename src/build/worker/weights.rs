@@ -4,16 +4,17 @@
 //! recipe, written to one unnamed file, and freed. So neither process holds a copy of them all.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::fs::File;
 use std::io;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
+use bytes::Bytes;
 use rayon::prelude::*;
 use trtforge_formats::{MappedFile, file_behind};
-use trtforge_layers::Network;
-use trtforge_tensor::{Tensor, with_threads};
+use trtforge_tensor::{DType, Tensor, with_threads};
 
 use super::memory_file;
 use super::protocol::WeightPlace;
@@ -30,14 +31,14 @@ const BATCH: usize = 16;
 pub(super) struct WeightFiles {
     /// For the builder's process to inherit.
     pub files: Vec<File>,
-    /// One for each of [`Network::weights`].
+    /// One for each weight.
     pub places: Vec<WeightPlace>,
 }
 
 impl WeightFiles {
     /// `folder` is the output's, which may take the weights that recipes make. No other folder gets any.
-    pub fn of(
-        network: &Network,
+    pub fn of<'w>(
+        weights: impl Iterator<Item = &'w Tensor>,
         folder: Option<&Path>,
         observer: &dyn Observer,
     ) -> io::Result<Self> {
@@ -45,8 +46,7 @@ impl WeightFiles {
         let mut files: HashMap<MappedFile, Option<File>> = HashMap::new();
         let mut in_model = |tensor: &Tensor| {
             let has_room = files.len() < MOST_INHERITED_FILES;
-            let (mapped, offset) =
-                tensor.deferred().is_none().then(|| file_behind(tensor.bytes()))??;
+            let (mapped, offset) = file_behind(tensor.stored_bytes()?)?;
             let file = files
                 .entry(mapped)
                 .or_insert_with_key(|mapped| has_room.then(|| mapped.reopen())?);
@@ -60,9 +60,11 @@ impl WeightFiles {
                 made[made.len() - 1].1
             })
         };
-        let places: Vec<_> = network
-            .weights()
-            .map(|tensor| in_model(tensor).ok_or_else(|| offset_of(tensor)))
+        let places: Vec<_> = weights
+            .map(|tensor| {
+                (!tensor.is_placeholder())
+                    .then(|| in_model(tensor).ok_or_else(|| offset_of(tensor)))
+            })
             .collect();
         let filled = |file: File| {
             file.set_len(size as u64)?;
@@ -80,7 +82,7 @@ impl WeightFiles {
         let file = on_disk.map_or_else(|| memory_file().and_then(filled), Ok)?;
         let places = places
             .into_iter()
-            .map(|place| place.unwrap_or_else(|offset| (file.as_raw_fd(), offset)));
+            .map(|place| Some(place?.unwrap_or_else(|offset| (file.as_raw_fd(), offset))));
         Ok(Self {
             places: places.collect(),
             files: files.into_values().flatten().chain([file]).collect(),
@@ -88,11 +90,50 @@ impl WeightFiles {
     }
 }
 
+/// Each weight of these types and shapes, and each file that holds some.
+pub(super) fn map_weights(
+    types: &[(DType, Vec<usize>)],
+    places: &[WeightPlace],
+    map: impl Fn(RawFd) -> io::Result<Bytes>,
+) -> io::Result<(Vec<Tensor>, Vec<Bytes>)> {
+    let (mut maps, mut tensors) = (HashMap::<RawFd, Bytes>::new(), Vec::new());
+    for ((dtype, shape), place) in types.iter().zip(places) {
+        let size = Tensor::size_in_bytes(*dtype, shape).map_err(io::Error::other)?;
+        let Some((file, offset)) = *place else {
+            tensors.push(Tensor::placeholder(*dtype, shape));
+            continue;
+        };
+        if let Entry::Vacant(entry) = maps.entry(file) {
+            entry.insert(map(file)?);
+        }
+        let map = Some(&maps[&file]).filter(|map| offset + size <= map.len());
+        let bytes = map.ok_or(io::ErrorKind::UnexpectedEof)?.slice(offset..offset + size);
+        tensors.push(Tensor::from_bytes(*dtype, shape.clone(), bytes).map_err(io::Error::other)?);
+    }
+    Ok((tensors, maps.into_values().collect()))
+}
+
+/// The same weights in mapped files, for this process.
+#[cfg(gpu)]
+pub(crate) fn mapped_weights(
+    weights: &[Tensor],
+    folder: Option<&Path>,
+    observer: &dyn Observer,
+) -> io::Result<Vec<Tensor>> {
+    let WeightFiles { files, places } = WeightFiles::of(weights.iter(), folder, observer)?;
+    let types =
+        Vec::from_iter(weights.iter().map(|weight| (weight.dtype(), weight.shape().to_vec())));
+    let file = |descriptor| {
+        files.iter().find(|file| file.as_raw_fd() == descriptor).expect("it is among them")
+    };
+    Ok(map_weights(&types, &places, |descriptor| {
+        trtforge_formats::map_private_file(file(descriptor))
+    })?
+    .0)
+}
+
 #[cfg(test)]
 mod tests {
-    use trtforge_layers::{Layer, LayerKind};
-    use trtforge_tensor::DType;
-
     use super::*;
 
     #[test]
@@ -106,21 +147,15 @@ mod tests {
             |x| x[0].clone(),
         );
         let small = Tensor::vector(vec![7u8; 3]);
-        let constant = |tensor: &Tensor| {
-            let (inputs, outputs, source) = Default::default();
-            Layer { kind: LayerKind::Constant(tensor.clone()), inputs, outputs, source }
-        };
-        let network =
-            Network { layers: [&small, &large, &small].map(constant).into(), ..Network::default() };
         for (folder, is_in_memory) in
             [(std::env::temp_dir(), false), ("/no/such/folder".into(), true)]
         {
             let WeightFiles { files, places } =
-                WeightFiles::of(&network, Some(&folder), &()).unwrap();
+                WeightFiles::of([&small, &large, &small].into_iter(), Some(&folder), &()).unwrap();
             let descriptor = files[0].as_raw_fd();
             let target = std::fs::read_link(format!("/proc/self/fd/{descriptor}")).unwrap();
             assert_eq!(target.to_string_lossy().contains("memfd:"), is_in_memory);
-            assert_eq!(places, [0, ALIGNMENT, 0].map(|offset| (descriptor, offset)));
+            assert_eq!(places, [0, ALIGNMENT, 0].map(|offset| Some((descriptor, offset))));
             let bytes = trtforge_formats::map_private_file(&files[0]).unwrap();
             assert!(bytes.starts_with(&[7; 3]) && bytes[ALIGNMENT..] == counted.bytes()[..]);
         }

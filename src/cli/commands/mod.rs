@@ -9,6 +9,7 @@ pub mod export;
 pub mod generate;
 pub mod inspect;
 pub mod ops;
+pub mod refit;
 pub mod run;
 pub mod triton;
 pub mod verify;

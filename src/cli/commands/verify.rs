@@ -9,7 +9,7 @@ use crate::cli::options::{DeviceArg, ModelArgs, SessionArgs};
 use crate::cli::terminal::{note, say};
 use crate::cli::{Environment, Status, print};
 use crate::verify::{Finding, Mismatch, Repro, stored_outputs};
-use crate::{OutputFile, TestData, VerifySettings};
+use crate::{Compiled, Opened, OutputFile, TestData, VerifySettings};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -43,16 +43,27 @@ pub fn run(args: &Args, environment: &Environment) -> Result<Status> {
     let session = args.session.settings(args.device, environment)?;
     session.device.check()?;
     let compiler = environment.compiler_for(session.device, args.model.settings()?);
-    let mut model = environment.open(&compiler, &args.model.path)?.into_model()?;
+    let opened = environment.open(&compiler, &args.model.path)?;
+    let stripped = match &opened {
+        Opened::Artifact(artifact) => artifact.compiled()?.cloned(),
+        _ => None,
+    };
+    let mut model = stripped
+        .as_ref()
+        .map_or_else(|| opened.into_model(), |origin| Ok(origin.model().clone()))?;
+    let reader = stripped.as_ref().map_or(&compiler, Compiled::compiler);
     let inputs =
-        args.inputs.as_ref().map(|place| compiler.read_inputs(&mut model, place)).transpose()?;
+        args.inputs.as_ref().map(|place| reader.read_inputs(&mut model, place)).transpose()?;
     let outputs = stored_outputs(&model, args.inputs.as_deref())?;
-    let (compiled, data) = match (&inputs, &outputs) {
-        (None, _) => (compiler.compile(&model)?, TestData::Generated { seed: args.seed }),
-        (Some(inputs), None) => (compiler.compile_for(&model, inputs)?, TestData::Inputs(inputs)),
-        (Some(inputs), Some(outputs)) => {
-            (compiler.compile_for(&model, inputs)?, TestData::Stored(inputs, outputs))
-        }
+    let compiled = match (stripped, &inputs) {
+        (Some(origin), _) => origin,
+        (None, Some(inputs)) => compiler.compile_for(&model, inputs)?,
+        (None, None) => compiler.compile(&model)?,
+    };
+    let data = match (&inputs, &outputs) {
+        (None, _) => TestData::Generated { seed: args.seed },
+        (Some(inputs), None) => TestData::Inputs(inputs),
+        (Some(inputs), Some(outputs)) => TestData::Stored(inputs, outputs),
     };
     print::note_conversion(compiled.precision(), compiled.partition().as_ref());
     let verdict = compiled.verify(data, VerifySettings { session, tolerance: args.tolerance })?;

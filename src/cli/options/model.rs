@@ -9,7 +9,7 @@ use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use super::shapes::ShapeArgs;
 use crate::{
     Architecture, BuilderSettings, CacheSettings, Fallback, HalfSettings, Named, Precision,
-    QuantizationSettings, Selection, Selector, Settings, ShapeOptions, Target,
+    QuantizationSettings, Selection, Selector, Settings, ShapeOptions, Target, WeightStorage,
 };
 
 const MEGABYTE: u64 = 1_000_000;
@@ -64,6 +64,13 @@ pub struct ModelArgs {
     /// Let TensorRT sum float16 matmuls and convolutions in float16, which no check here covers
     #[arg(long, help_heading = "Precision")]
     fast_sums: bool,
+
+    /// Build a plan without weights, which loading takes from the model's files
+    #[arg(long, help_heading = "Weights")]
+    strip_weights: bool,
+    /// The same, and let `refit` change them
+    #[arg(long, help_heading = "Weights")]
+    refittable: bool,
 
     /// Neither reuse an earlier engine or calibration, nor keep this one
     #[arg(long, help_heading = "Engine cache")]
@@ -202,6 +209,7 @@ impl ModelArgs {
             narrow_float64: self.narrow_float64,
             context: self.context,
             state,
+            weights: WeightStorage::of(self.strip_weights, self.refittable),
             fallback: self.fallback.then(|| Fallback {
                 keep_out: selector(&self.keep_out_node, &self.keep_out_op),
                 min_segment_size: self.min_segment_size,

@@ -5,8 +5,8 @@ use std::sync::{Arc, Mutex, OnceLock};
 use trtforge_cuda::{CallerContext, CudaContext};
 use trtforge_layers::{Assumptions, State};
 use trtforge_logger::Logger;
-use trtforge_tensor::DType;
-use trtforge_trt_sys::{Library, TrtDims, TrtEngine, TrtWriteCallback};
+use trtforge_tensor::{DType, Tensor};
+use trtforge_trt_sys::{Library, TrtDims, TrtEngine, TrtLogger, TrtWriteCallback};
 
 use super::layer_times::{NodeNames, node_names};
 use crate::callbacks::{Errors, lock, record, shim_logger};
@@ -74,6 +74,7 @@ pub struct Engine {
     assumptions: Assumptions,
     state: State,
     nodes: OnceLock<NodeNames>,
+    logger: *mut TrtLogger,
     caller: CallerContext,
 }
 
@@ -130,6 +131,7 @@ impl Engine {
             assumptions: Assumptions::default(),
             state: State::default(),
             nodes: OnceLock::new(),
+            logger: raw_logger,
             caller: CallerContext::default(),
         };
         // SAFETY: the engine is live.
@@ -143,6 +145,47 @@ impl Engine {
         (engine.assumptions, engine.state) =
             crate::engine_name::decode(&name, engine.ports.split_at_mut(engine.input_count));
         Ok(engine)
+    }
+
+    /// Gives a stripped engine all its weights, by the names of [`Network::stripped`](trtforge_layers::Network::stripped).
+    /// It first waits for the GPU, and no context may run meanwhile. After an error, some may have changed.
+    pub fn refit(&self, weights: &[(String, Tensor)]) -> Result<()> {
+        let _span = tracing::debug_span!("refit engine").entered();
+        let failed = |reason: String| Error::Load { version: self.library.version, reason };
+        if weights.is_empty() {
+            return Ok(());
+        }
+        let factory = self
+            .library
+            .function("createInferRefitter_INTERNAL")
+            .ok_or_else(|| failed("it has no refitter".into()))?;
+        let names = weights.iter().map(|(name, _)| c_name(name)).collect::<Result<Vec<_>>>()?;
+        let names = Vec::from_iter(names.iter().map(|name| name.as_ptr()));
+        let values =
+            Vec::from_iter(weights.iter().map(|(_, tensor)| crate::encode::weights(Some(tensor))));
+        let (_exclusive, _caller) = (lock(&self.exclusive), CallerContext::enter(&self.gpu)?);
+        self.gpu.synchronize()?;
+        // SAFETY: the engine is live and idle, and the names and the weights outlive the call, which copies them.
+        let is_done = unsafe {
+            call!(
+                self.library.api,
+                refit(
+                    self.raw.as_ptr(),
+                    factory,
+                    self.logger,
+                    names.as_ptr(),
+                    values.as_ptr(),
+                    values.len()
+                )
+            )
+        };
+        match self.errors.take() {
+            None if is_done => Ok(()),
+            reason => Err(failed(format!(
+                "it does not take its weights: {}",
+                reason.unwrap_or("it gave no reason".into())
+            ))),
+        }
     }
 
     /// What its 16-bit layers assume of the inputs, if trtforge built it. Nothing here checks that.

@@ -6,6 +6,7 @@ mod cupti;
 mod decoders;
 mod execution;
 mod race;
+mod refit;
 mod sums;
 
 use std::path::Path;
@@ -33,7 +34,7 @@ const GPU_TOLERANCE: crate::case::Tolerance =
 const SAMPLING_TOLERANCE: crate::case::Tolerance =
     crate::case::Tolerance { float32: 0.1, least_size: 0.1 };
 
-const GROUPS: [&str; 16] = [
+const GROUPS: [&str; 17] = [
     "first_engine",
     "cupti",
     "execution",
@@ -49,6 +50,7 @@ const GROUPS: [&str; 16] = [
     "questions",
     "tensorflow",
     "decoders",
+    "refit",
     "race",
 ];
 
@@ -112,6 +114,7 @@ pub fn trials(root: &Path) -> Vec<Trial> {
         set("questions", |_, case| {
             in_float32(&case).and_then(|()| in_16_bits(&case).context("in float16"))
         }),
+        for_each_case(root, "race", &format!("{}refit::", prefix()), refit::matches_a_fresh_engine),
         sums::trials(),
         tensorflow,
         crate::decoders::trials(root, prefix(), decoders::generate_as_the_evaluator_does),

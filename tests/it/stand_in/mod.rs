@@ -6,6 +6,7 @@ mod doctor;
 mod exec;
 mod failures;
 mod inspect;
+mod refit;
 mod runtime_cache;
 mod state;
 

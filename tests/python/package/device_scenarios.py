@@ -115,6 +115,21 @@ def refusals(stream):
             compiled.run(tensor, stream=stream)
 
 
+def refits(stream):
+    # After that of the load and one more, the third refit fails when some weights have changed.
+    os.environ["STAND_IN_FAIL"] = "refitCudaEngine:3"
+    trtforge.compile(linear(), dims={"batch": 2}, refittable=True).build().save("engine")
+    engine, x = trtforge.load("engine"), random(2, 32)
+    queued = engine.run(Uploading(x, stream), stream=stream)["z"]
+    engine.refit({"w": 2 * WEIGHTS})
+    assert_product(queued, x, stream)
+    with pytest.raises(trtforge.TensorRTError):
+        engine.refit({"w": 3 * WEIGHTS})
+    engine.save("refitted")
+    for each in (engine, trtforge.load("refitted")):
+        assert_product(each.run(Uploading(x, stream), stream=stream)["z"], 2 * x, stream)
+
+
 cuda.cuInit(0)
 cuda.cuCtxSetCurrent(context_of(0))
 globals()[sys.argv[1]](new_stream())

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 from support import on_stand_in
 
-SCENARIOS = "ordering current_device frameworks_own_tensors in_a_graph data_dependent refusals"
+SCENARIOS = """ordering current_device frameworks_own_tensors in_a_graph data_dependent refusals
+refits"""
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS.split())

@@ -50,6 +50,7 @@ fn settings(args: &Args, model: &Model) -> Result<Settings> {
     Ok(Settings {
         shapes: shapes::to_build(args, model)?,
         port_types,
+        weights: crate::WeightStorage::of(options.strip_weights, options.refit),
         target: Target { current_gpu: args.device, ..Target::default() },
         builder: BuilderSettings {
             list_kernels: false,

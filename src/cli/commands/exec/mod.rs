@@ -34,6 +34,9 @@ pub struct Args {
     /// Time this engine, or this model with engines, and build none
     #[arg(long, value_name = "FILE", conflicts_with_all = ["onnx", "save_engine"])]
     load_engine: Option<PathBuf>,
+    /// Give the loaded engine the weights of this model
+    #[arg(long, value_name = "FILE", requires = "load_engine")]
+    refit_from_onnx: Option<PathBuf>,
     /// Stop once there is an engine; building needs no GPU
     #[arg(long, visible_aliases = ["buildOnly", "cpuOnly"], overrides_with = "skip_inference")]
     skip_inference: bool,
@@ -90,6 +93,12 @@ struct Building {
     /// The most that quantization may move an output, as for `trtforge build`
     #[arg(long, value_name = "X", requires = "calib")]
     max_error: Option<f64>,
+    /// Build a plan without weights, which loading takes from the model's files
+    #[arg(long, aliases = ["stripAllWeights", "weightless"])]
+    strip_weights: bool,
+    /// The same, and let them change
+    #[arg(long)]
+    refit: bool,
     /// Keep float32 matmuls exact. As in trtexec, TF32 is allowed without this
     #[arg(long = "noTF32")]
     no_tf32: bool,

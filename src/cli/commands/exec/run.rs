@@ -1,5 +1,6 @@
 //! Builds or loads an engine, times it, and reports, in trtexec's order.
 
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -9,7 +10,10 @@ use super::summary::{averages, inform, summary};
 use super::{Args, Building, Reporting, Verbosity, build, inputs, results};
 use crate::cli::terminal::{note, say};
 use crate::cli::{Environment, Status};
-use crate::{Device, Opened, Session, SessionSettings, Settings, StepSettings, Tensor};
+use crate::{
+    Artifact, Device, Opened, Refit, Session, SessionSettings, Settings, StepSettings, Tensor,
+    Weights,
+};
 
 pub fn run(args: &Args, environment: &Environment) -> Result<Status> {
     let (Args { building, timing, reporting, .. }, is_loaded) = (args, args.load_engine.is_some());
@@ -37,7 +41,10 @@ pub fn run(args: &Args, environment: &Environment) -> Result<Status> {
         note("note: with --skipInference, there are no times, profile or outputs to report");
     }
     let artifact = match opened {
-        Opened::Artifact(artifact) if is_loaded => artifact,
+        Opened::Artifact(artifact) if is_loaded => match &args.refit_from_onnx {
+            Some(model) => with_weights_of(artifact, model)?,
+            None => artifact,
+        },
         other => build::build(
             args,
             &other.into_model()?,
@@ -72,6 +79,15 @@ pub fn run(args: &Args, environment: &Environment) -> Result<Status> {
     say("&&&& PASSED trtforge exec").map(|()| Status::Done)
 }
 
+/// A stripped engine takes its own model's weights anyway, and need not be refittable for that.
+fn with_weights_of(artifact: Artifact, model: &Path) -> Result<Artifact> {
+    let own = artifact.compiled()?.and_then(|compiled| compiled.model().files.first());
+    if own.is_some_and(|own| model.canonicalize().is_ok_and(|given| given == own.absolute())) {
+        return Ok(artifact);
+    }
+    Ok(artifact.refit(&Refit { weights: Some(Weights::read(model)?), loras: Vec::new() })?)
+}
+
 impl Reporting {
     fn needs_layers(&self) -> bool {
         self.dump_layer_info || self.export_layer_info.is_some()
@@ -84,13 +100,14 @@ impl Reporting {
 }
 
 fn claim_files(
-    Args { save_engine, building, timing, reporting, .. }: &Args,
+    Args { save_engine, refit_from_onnx, building, timing, reporting, .. }: &Args,
     environment: &Environment,
 ) -> Result<()> {
     environment
         .will_read(building.calib.iter().flat_map(|place| trtforge_formats::sample_files(place)))?;
     environment
         .will_read(timing.load_inputs.iter().flat_map(|list| &list.0).map(|(_, file)| file))?;
+    environment.will_read(refit_from_onnx)?;
     let outputs = [
         save_engine,
         &building.timing_cache_file,

@@ -26,7 +26,7 @@ const WITHOUT_EFFECT: [(&str, &str); 9] = [
 ];
 
 /// Options that cannot be honoured, and the way forward.
-const REFUSED: [(&str, &str); 14] = [
+const REFUSED: [(&str, &str); 15] = [
     (
         "useDLACore buildDLAStandalone layerDeviceTypes adjustForDLA reportCapabilityDLA uint8AsymmetricQuantizationDLA",
         "trtforge builds for GPUs only; leave it out to run on the GPU, or use trtexec for the DLA",
@@ -51,8 +51,12 @@ const REFUSED: [(&str, &str); 14] = [
     ("useProfile", "the profile follows from the shapes; give --shapes that lie in it"),
     ("sparsity", "weights are dense; leave it out, which gives the same results"),
     (
-        "refit dumpRefit refitFromOnnx stripWeights stripAllWeights weightless timeRefit allowWeightStreaming weightStreamingBudget",
-        "an engine holds all its weights; leave it out, and build again when they change",
+        "dumpRefit timeRefit",
+        "a refit goes by the model's own names, and is timed as part of `trtforge refit`; leave it out",
+    ),
+    (
+        "allowWeightStreaming weightStreamingBudget",
+        "an engine has all its weights on the GPU; leave it out, or quantize them",
     ),
     (
         "versionCompatible vc excludeLeanRuntime useRuntime leanDLLPath hardwareCompatibilityLevel runtimePlatform computeCapabilities useGpu",
