@@ -8,6 +8,8 @@ use crate::{Layer, LayerKind, Network, Origins, TensorId};
 
 /// TensorRT's limit for a tensor that decides shapes.
 const MOST_SHAPE_ELEMENTS: usize = 64;
+/// The builder simplifies gathers by their indices' values. A larger int32 tensor is as a rule a table of packed codes.
+const MOST_INDICES: usize = 1 << 16;
 
 impl Network {
     /// The same network with placeholders, and the weight behind each, by the name that TensorRT knows.
@@ -38,10 +40,9 @@ impl Network {
                 let is_learned =
                     weight.len() > 1 || weight.is_variable() || scales.contains(result);
                 let dtype = weight.dtype();
-                if is_learned
-                    && !weight.is_empty()
-                    && (dtype.is_float() || matches!(dtype, DType::Int4 | DType::Int8))
-                {
+                let is_codes = matches!(dtype, DType::Int4 | DType::Int8)
+                    || (dtype == DType::Int32 && weight.len() > MOST_INDICES);
+                if is_learned && !weight.is_empty() && (dtype.is_float() || is_codes) {
                     let name = format!("#{index}.{slot}");
                     let placeholder = Tensor::placeholder(dtype, weight.shape());
                     weights.push((name, std::mem::replace(weight, placeholder)));
@@ -63,15 +64,22 @@ impl Network {
             };
             Vec::from_iter(places.filter_map(|at| *layer.inputs.get(at)?))
         };
-        let (mut pending, mut found) =
-            (Vec::from_iter(self.layers.iter().flat_map(shape_inputs)), HashSet::new());
-        while let Some(id) = pending.pop() {
+        // What follows from a large tensor is known only when the engine runs.
+        let mut of_data = HashSet::new();
+        for layer in self.layers.iter().filter(|layer| layer.kind != LayerKind::Shape) {
             let is_small =
                 |shape: Vec<usize>| shape.iter().product::<usize>() <= MOST_SHAPE_ELEMENTS;
-            if self[id].fixed_shape().is_some_and(is_small) && found.insert(id) {
-                let layer = origins
-                    .producer(id)
-                    .filter(|layer| layer.kind != LayerKind::Shape && !layer.kind.is_product());
+            let is_data =
+                |id| of_data.contains(&id) || !self[id].fixed_shape().is_some_and(is_small);
+            if layer.kind.is_product() || layer.operands().any(is_data) {
+                of_data.extend(layer.outputs.iter().copied());
+            }
+        }
+        let mut pending = Vec::from_iter(self.layers.iter().flat_map(shape_inputs));
+        let mut found = HashSet::new();
+        while let Some(id) = pending.pop() {
+            if !of_data.contains(&id) && found.insert(id) {
+                let layer = origins.producer(id).filter(|layer| layer.kind != LayerKind::Shape);
                 pending.extend(layer.into_iter().flat_map(Layer::operands));
             }
         }

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use trtforge_tensor::{DType, Dim, Tensor};
+use trtforge_tensor::{DType, Dim};
 
 use crate::{Layer, LayerKind, Network, Origins, TensorId, TensorType};
 
@@ -10,7 +10,7 @@ impl Network {
     /// The same network, in which each float16 matmul and convolution has its operands cast up and its result
     /// cast down. TensorRT takes that form for float16 operands with float32 sums, and keeps float16 weights.
     /// Bfloat16 always has such sums.
-    pub fn with_float32_sums(&self) -> Self {
+    pub fn with_float32_sums(&self, in_convolutions: bool) -> Self {
         let (origins, mut wide) = (Origins::of(self), Self { layers: Vec::new(), ..self.clone() });
         // A cast would part quantized operands from their matmul.
         let is_dequantized = |id: TensorId| {
@@ -22,7 +22,8 @@ impl Network {
             });
             source.is_some_and(|layer| matches!(layer.kind, LayerKind::Dequantize { .. }))
         };
-        let convolutions = self.convolutions_to_ask();
+        let convolutions =
+            if in_convolutions { self.convolutions_to_ask() } else { HashSet::new() };
         for (index, layer) in self.layers.iter().enumerate() {
             let is_asked = (matches!(layer.kind, LayerKind::MatrixMultiply(..))
                 || convolutions.contains(&index))
@@ -112,14 +113,7 @@ impl Network {
                 let ty = TensorType::of(&kernel);
                 layer.inputs[1] = Some(self.add(&original, LayerKind::Constant(kernel), None, ty));
             }
-            let widened = |bias: Tensor| {
-                let (shape, step) =
-                    (bias.shape().to_vec(), format!("{:?}", LayerKind::Cast(DType::Float32)));
-                Tensor::from_step(DType::Float32, &shape, step, vec![bias], |x| {
-                    x[0].cast(DType::Float32)
-                })
-            };
-            convolution.bias = convolution.bias.take().map(widened);
+            convolution.bias = convolution.bias.take().map(|bias| bias.cast(DType::Float32));
         }
         let widened = |network: &Self, id: TensorId| TensorType {
             dtype: DType::Float32,

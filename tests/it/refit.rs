@@ -178,7 +178,7 @@ fn a_stored_engine_of_format_3_opens() {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/it/data/stripped-format-3/engine");
     let artifact = Artifact::load(path).unwrap();
     let compiled = artifact.compiled().unwrap().unwrap();
-    assert!(artifact.plans()[0].starts_with(b"ftrt"));
+    assert_eq!(artifact.plans(), [&b"ftrt\xff plan"[..]]);
     assert_eq!(result(compiled), row([4.0, 6.0]));
     let refitted = compiled.refit(&named(&[("fc.bias", floats(&[1.0, 2.0]))])).unwrap();
     assert_eq!(result(&refitted), row([5.0, 8.0]));

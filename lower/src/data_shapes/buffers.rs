@@ -130,7 +130,7 @@ impl<'b> Buffers<'b> {
 
 impl Builder {
     /// Cuts or extends each axis at its end. New elements are 0.
-    pub(crate) fn resized(&self, x: &Value, sizes: &[Dim]) -> Result<Value> {
+    pub fn resized(&self, x: &Value, sizes: &[Dim]) -> Result<Value> {
         let spans: Vec<_> = sizes.iter().map(|size| Span::new(0, size)).collect();
         if sizes.iter().zip(x.shape()).all(|(size, length)| size.is_at_most(length)) {
             return self.sample(x, &spans, SampleMode::StrictBounds, None);

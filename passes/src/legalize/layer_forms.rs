@@ -1,6 +1,6 @@
 //! Layers that the builder fails on, each in another form that computes the same.
 
-use trtforge_layers::{ActivationType, SampleMode};
+use trtforge_layers::{ActivationType, SampleMode, ScatterMode};
 
 use crate::rewrite::prelude::*;
 
@@ -60,4 +60,21 @@ pub(super) fn elu_as_selu() -> Rule<'static> {
             b.activation_with(ActivationType::Selu, &m[x], alpha.0, 1.0)
         },
     )
+}
+
+/// The builder wants no more indices than data along a scatter's axis ("Error during shape inference"). There are
+/// more where padding goes to one spare position.
+pub(super) fn lengthen_scattered_axis() -> Rule<'static> {
+    vars!(data, indices, updates);
+    let scatter = layer!(Scatter { mode: ScatterMode::Element, .. }, data, indices, updates);
+    rule("lengthen a scatter's axis", scatter, move |m, b| {
+        let LayerKind::Scatter { axis, .. } = m.layer.kind else { unreachable!("it matched") };
+        let (mut sizes, count) = (m[data].shape().to_vec(), &m[indices].shape()[axis]);
+        if count.bounds().max <= sizes[axis].bounds().max {
+            return Ok(m.result.clone());
+        }
+        sizes[axis] = sizes[axis].max(count);
+        let operands = [&b.resized(&m[data], &sizes)?, &m[indices], &m[updates]];
+        b.resized(&b.layer(m.layer.kind.clone(), &operands)?, m[data].shape())
+    })
 }

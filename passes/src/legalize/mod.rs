@@ -23,6 +23,7 @@ pub(crate) fn rules(network: &Network, options: &Options) -> Vec<Rule<'static>> 
         (true, crate::recognise::cancel_casts()),
         (true, layer_forms::sum_as_image()),
         (avoids_rtx_faults, layer_forms::widen_bfloat16_deconvolution()),
+        (true, layer_forms::lengthen_scattered_axis()),
         (regions > 0, layer_forms::elu_as_selu()),
         (avoids_rtx_faults, shared_inputs::separate(is_plain)),
         (true, shared_weights::copy()),

@@ -3,7 +3,8 @@
 use anyhow::{Result, ensure};
 use trtforge::internals::{Tolerance, sample_tensor};
 use trtforge::{
-    Compiler, DType, Device, Precision, Refit, SessionSettings, Settings, Tensor, WeightStorage, Weights,
+    Compiler, DType, Device, Precision, Refit, SessionSettings, Settings, Tensor, WeightStorage,
+    Weights,
 };
 
 use crate::case::Case;
@@ -27,7 +28,12 @@ pub fn matches_a_fresh_engine(_: &str, case: Case) -> Result<()> {
     let on_gpu = || SessionSettings { cuda_graph: true, ..Device::Gpu(0).into() };
     for precision in [Precision::Fp32, Precision::Fp16] {
         let compile = |case: &Case, weights| {
-            let mut settings = Settings { precision, weights, cache: trtforge::CacheSettings::off(), ..Settings::default() };
+            let mut settings = Settings {
+                precision,
+                weights,
+                cache: trtforge::CacheSettings::off(),
+                ..Settings::default()
+            };
             settings.target.gpus = Some(super::targets());
             anyhow::Ok(Compiler::new(settings).compile_for(&case.model, inputs)?)
         };
