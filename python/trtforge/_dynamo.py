@@ -13,7 +13,16 @@ from trtforge._fx_segments import Segment
 from trtforge._models import logger
 from trtforge.errors import AccuracyError, ConversionError, InputError, OptionError, TensorRTError
 
-_OF_ONE_MODEL = ("dims", "shapes", "values", "profiles", "dynamic_axes", "calibrate", "context", "state")
+_OF_ONE_MODEL = (
+    "dims",
+    "shapes",
+    "values",
+    "profiles",
+    "dynamic_axes",
+    "calibrate",
+    "context",
+    "state",
+)
 _REFUSALS = (AccuracyError, ConversionError, InputError, TensorRTError)
 
 
@@ -86,7 +95,7 @@ class _Graph:
         return self._segments[start, end]
 
     def _blame(self, start: int, end: int, error: Exception, inputs: tuple[Any, Any]) -> None:
-        """Keeps the first node at which the run fails, which its prefixes show, and those like it."""
+        """Keeps the first node at which the run fails, as its prefixes show, and those like it."""
         del self._segments[start, end]
         good = start
         while end - good > 1:

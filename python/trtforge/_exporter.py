@@ -39,7 +39,11 @@ def _translations() -> dict[Any, Callable[..., Any]]:
         return op.Squeeze(op.MatMul(inverse(a), op.Unsqueeze(b, last)), last)
 
     aten = torch.ops.aten
-    return {aten.inverse.default: inv, aten.linalg_inv.default: inv, aten.linalg_solve.default: solve}
+    return {
+        aten.inverse.default: inv,
+        aten.linalg_inv.default: inv,
+        aten.linalg_solve.default: solve,
+    }
 
 
 def _inverse_schema() -> Any:
@@ -76,9 +80,9 @@ def record_names(model: Any, exported: Any, own: Any) -> None:
     initializers = model.graph.initializers
     first: dict[int, str] = {}
     for name, tensor in _named_tensors(exported):
-        if name in initializers and initializers[name].uses():
-            if first.setdefault(id(tensor), name) != name:
-                initializers[name].replace_all_uses_with(initializers[first[id(tensor)]])
+        is_used = name in initializers and initializers[name].uses()
+        if is_used and first.setdefault(id(tensor), name) != name:
+            initializers[name].replace_all_uses_with(initializers[first[id(tensor)]])
     own = own.model if isinstance(own, Wrapper) else own
     names = {name: first.get(id(tensor)) for name, tensor in _named_tensors(own)}
     model.metadata_props["trtforge.names"] = json.dumps(names)

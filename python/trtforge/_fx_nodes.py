@@ -25,7 +25,9 @@ def tensors_of(node: Node) -> list[Any]:
 
 def symbol_of(node: Node) -> Any:
     value = example_of(node)
-    return value.node.expr if isinstance(value, torch.SymInt) and value.node.expr.is_symbol else None
+    return (
+        value.node.expr if isinstance(value, torch.SymInt) and value.node.expr.is_symbol else None
+    )
 
 
 def _operator_name(node: Node) -> str:
@@ -81,7 +83,9 @@ def _may_write(node: Node) -> set[int]:
 def aliasing(graph: Any, staying: Collection[Node]) -> list[Node]:
     """The views and writes that must stay too, since an engine's inputs and outputs are copies."""
     runs: dict[Node, object] = {}
-    run, first, views, writers = object(), {}, [], {}
+    first: dict[object, Node] = {}
+    writers: dict[object, list[Node]] = {}
+    run, views = object(), []
     for node in graph.graph.nodes:
         is_outside = node.op in ("placeholder", "output") or node in staying
         run = object() if is_outside else run
@@ -94,6 +98,8 @@ def aliasing(graph: Any, staying: Collection[Node]) -> list[Node]:
         first |= {key: node for key in _storages(node) - first.keys()}
     split = {k for k, all_ in writers.items() if any(runs[n] is not runs[first[k]] for n in all_)}
     # The code after a graph may write to what it returns.
-    returned = [key for node in graph.graph.output_node().all_input_nodes for key in _storages(node)]
+    returned = [
+        key for node in graph.graph.output_node().all_input_nodes for key in _storages(node)
+    ]
     split |= {key for key in returned if first[key].op == "placeholder" or returned.count(key) > 1}
     return [node for node, keys in views if keys & split]

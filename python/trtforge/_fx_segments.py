@@ -54,7 +54,9 @@ class _Weights:
         self._watched: dict[Any, list[Any]] = {}
         for x in self.tensors:
             row = x.view(-1) if x.is_contiguous() else x[(0,) * (x.dim() - 1)]
-            self._watched.setdefault((x.dtype, x.device), []).append(row[:: len(row) // _WATCHED + 1])
+            self._watched.setdefault((x.dtype, x.device), []).append(
+                row[:: len(row) // _WATCHED + 1]
+            )
         self._elements = self._read()
         self.models: list[tuple[Bounds, CompiledModel]] = []
 
@@ -62,7 +64,9 @@ class _Weights:
         return [torch.cat(rows).view(torch.uint8) for rows in self._watched.values()]
 
     def are_still(self, tensors: Sequence[Any]) -> bool:
-        return self._marks == _marks(tensors) and all(map(torch.equal, self._elements, self._read()))
+        return self._marks == _marks(tensors) and all(
+            map(torch.equal, self._elements, self._read())
+        )
 
 
 def _marks(tensors: Sequence[Any]) -> list[tuple[int, int]]:
@@ -174,9 +178,14 @@ class Segment:
         module = _Nodes(self, weights.tensors, {symbol: sizes[symbol] for symbol in self._symbols})
         tensors = self._tensors(values)
         _refuse_effects(module, tensors)
-        points = [{s: ends[0] for s, ends in bounds.items()}, sizes, {s: ends[1] for s, ends in bounds.items()}]
+        points = [
+            {s: ends[0] for s, ends in bounds.items()},
+            sizes,
+            {s: ends[1] for s, ends in bounds.items()},
+        ]
         names: dict[Any, str] = {}
-        dims, axes = {}, {}
+        axes: dict[str, dict[int, str]] = {}
+        dims = {}
         for at, x in enumerate(self._examples()):
             for axis, size in enumerate(x.shape):
                 ends = [_filled(size, iter(()), point) for point in points]

@@ -5,7 +5,8 @@ import json
 import logging
 from typing import Any
 
-from trtforge import _native, _tensors
+from trtforge import _tensors
+from trtforge._native import Artifact, Compiled
 from trtforge._options import FilePath, Options, Report, device_setting, gpu_number, to_json
 from trtforge._refit import Change, Refitted
 from trtforge._sessions import Runnable
@@ -19,10 +20,10 @@ logger = logging.getLogger("trtforge")
 class Engine(Runnable):
     """A TensorRT engine or, with fallback, an ONNX model that holds engines. It runs on a GPU."""
 
-    _native: _native.Artifact
+    _native: Artifact
     _is_refitted = False
 
-    def __init__(self, native: _native.Artifact) -> None:
+    def __init__(self, native: Artifact) -> None:
         super().__init__("gpu")
         self._native = native
         self.report: Report = json.loads(native.report())
@@ -46,13 +47,13 @@ class Engine(Runnable):
 class CompiledModel(Runnable):
     """A converted model. It runs on the CPU, is verified there, and builds an engine."""
 
-    _native: _native.Compiled
+    _native: Compiled
 
     def __init__(self, source: Source) -> None:
         super().__init__("cpu")
         self._adopt(source, source.native.compile(source.settings, source.examples))
 
-    def _adopt(self, source: Source, native: _native.Compiled) -> None:
+    def _adopt(self, source: Source, native: Compiled) -> None:
         self._source, self._native = source, native
         description = json.loads(self._native.describe())
         self.inputs: list[Report] = description["inputs"]

@@ -53,7 +53,9 @@ class Program:
             for symbol in size.free_symbols
             for value in sympy.solve(size - length)
         }
-        if any(x.free_symbols - self._traced.keys() for each in self._shapes.values() for x in each):
+        if any(
+            x.free_symbols - self._traced.keys() for each in self._shapes.values() for x in each
+        ):
             raise InputError("the program does not take the shapes of its example inputs")
         has_own_names = "dynamic_axes" in options or any(x["dims"] for x in profiles(options))
         self.options = options if has_own_names else self._with_own_ranges(options)

@@ -31,7 +31,9 @@ def export(
     try:
         from trtforge import _programs, _torch
     except ImportError as error:
-        raise UnavailableError(f"{error}; a .pt2 file needs `pip install trtforge[torch]`") from None
+        raise UnavailableError(
+            f"{error}; a .pt2 file needs `pip install trtforge[torch]`"
+        ) from None
     if {"context", "state"} & {*options}:
         raise OptionError(
             "a module's changing buffers become its state, and `compile` takes context= "

@@ -146,7 +146,9 @@ class ExportedModule:
                     fixed[at] = profile["dims"][axes[name][at]]
                 if fixed[at]["min"] > fixed[at]["max"]:
                     raise OptionError(f"axis {at} of `{name}` needs MIN <= OPT <= MAX")
-            return {end: [dim.get(end, 1) for dim in fixed] for end in ("min", "opt", "max", "step")}
+            return {
+                end: [dim.get(end, 1) for dim in fixed] for end in ("min", "opt", "max", "step")
+            }
 
         each = map(ends, self._names, self.examples, self.arguments.layout.dtypes)
         return dict(zip(self._names, each, strict=True))
@@ -224,7 +226,9 @@ class ExportedModule:
         """Only the module knows which class holds its tensors after such a change."""
         if (key := (*changes.items(),)) and key not in self._other_outputs:
             with self._undisturbed(), same_noise():
-                layout = Layout(self.arguments.call(self.module, self._like(self.examples), **changes))
+                layout = Layout(
+                    self.arguments.call(self.module, self._like(self.examples), **changes)
+                )
             if layout.dtypes != self._outputs.dtypes:
                 raise InputError(f"the module returns other tensors with {changes}; compile it so")
             self._other_outputs[key] = layout
@@ -238,9 +242,9 @@ class ExportedModule:
     def _undisturbed(self) -> Iterator[None]:
         # TF32 is cuDNN's default, and would make the reference the less exact side.
         exact = torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
-        with _own_failure("these inputs"), evaluating(self.module), exact:
-            with preserved(self.module) as kept, kept:
-                yield
+        failure = _own_failure("these inputs")
+        with failure, evaluating(self.module), exact, preserved(self.module) as kept, kept:
+            yield
 
     def _run(self, tensors: Sequence[Any], state: Sequence[Any]) -> list[Any]:
         """The module's own outputs, and then its next state."""

@@ -30,8 +30,10 @@ def nearest(sizes: range, size: int) -> int:
 
 
 def _input_sizes(program: Any) -> list[Any]:
-    values = {node.name: node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")}
-    inputs = (values.get(key) for key in program.graph_signature.user_inputs)
+    values = {
+        node.name: node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")
+    }
+    inputs: list[Any] = [*map(values.get, program.graph_signature.user_inputs)]
     return [x.shape for x in inputs if torch.is_tensor(x)]
 
 
@@ -43,7 +45,9 @@ def input_shapes(program: Any) -> list[list[Any]]:
     ]
 
 
-def check_bounds(shapes: dict[str, list[Any]], known: Any, ranges: list[Ranges], subject: str) -> None:
+def check_bounds(
+    shapes: dict[str, list[Any]], known: Any, ranges: list[Ranges], subject: str
+) -> None:
     """`known` has a program's bounds for its dimensions."""
     for name, shape in shapes.items():
         for axis, size in enumerate(shape):

@@ -70,7 +70,9 @@ def test_a_node_that_does_not_trace_is_tried_once(monkeypatch, caplog):
 
 def test_sizes_share_a_model_and_options_reach_it(models):
     module = nn.Sequential(nn.Linear(8, 8), nn.GELU())
-    compiled = torch.compile(module, backend="trtforge", dynamic=True, options={"precision": "fp16"})
+    compiled = torch.compile(
+        module, backend="trtforge", dynamic=True, options={"precision": "fp16"}
+    )
     for rows, count in [(5, 1), (2, 1), (10, 1), (11, 2), (4, 2)]:
         x = torch.randn(rows, 8)
         assert_close(compiled(x), module(x), atol=1e-2, rtol=0)
