@@ -39,7 +39,7 @@ pub(crate) struct Record {
 pub(crate) enum Origin {
     Built(Compiled),
     /// With the engine's folder. It is converted when it is first needed, and the flag tells whether the plan fits.
-    Stored(Record, PathBuf, OnceLock<(Compiled, bool)>),
+    Stored(Box<Record>, PathBuf, OnceLock<(Compiled, bool)>),
 }
 
 /// The name and the parts of each file that goes beside the engine.

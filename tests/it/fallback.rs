@@ -175,7 +175,7 @@ fn a_stored_model_of_format_1_opens() {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/it/data/fallback-format-1.onnx");
     assert_is_whole(&path);
     let mut newer = trtforge::read_model(&path).unwrap();
-    *newer.header.metadata.get_mut("trtforge.format").unwrap() = "3".into();
+    *newer.header.metadata.get_mut("trtforge.format").unwrap() = "99".into();
     assert!(
         stored::read_engines(&mut newer, &path)
             .unwrap_err()
