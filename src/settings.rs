@@ -180,13 +180,7 @@ impl Settings {
     /// A finished network in the form that asks TensorRT for the sums that are wanted.
     #[doc(hidden)]
     pub fn with_sums(&self, network: &Network) -> Network {
-        // With a placeholder for its kernel, a convolution between casts needs a GPU to build ("graph_jit.cpp").
-        let in_convolutions = self.weights.is_in_plan();
-        if self.half.fast_sums {
-            network.clone()
-        } else {
-            network.with_float32_sums(in_convolutions)
-        }
+        if self.half.fast_sums { network.clone() } else { network.with_float32_sums(true) }
     }
 
     /// The ranges that are given for dimensions that no input has.

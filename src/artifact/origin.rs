@@ -1,6 +1,6 @@
 //! Where a stripped engine finds its weights: the model's files, and how they are converted.
 //!
-//! Another release may convert them to another network. The plan is then built anew, which is quick without weights.
+//! Another release may convert them to another network. The plan is then built anew.
 
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
@@ -170,6 +170,14 @@ impl Record {
             return Err(unusable(
                 path,
                 "a stripped engine takes its weights from this model; put it there, or beside the engine",
+            ));
+        }
+        let samples =
+            self.settings.calibration.as_ref().filter(|_| self.settings.scheme().is_some());
+        if let Some(missing) = samples.filter(|samples| !samples.exists()) {
+            return Err(unusable(
+                missing,
+                "a stripped engine is quantized by these samples as it loads; put them there",
             ));
         }
         let mut settings = Settings { cache: CacheSettings::default(), ..self.settings.clone() };

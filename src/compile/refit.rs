@@ -6,6 +6,7 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 use trtforge_layers::{Assumptions, Network};
 use trtforge_passes::precision::{KeptTypes, Policy, TypePlan};
+use trtforge_passes::quantization::Form;
 
 use super::{Compiled, Compiler, Conversion, Retry};
 use crate::partition::Partition;
@@ -22,6 +23,8 @@ pub(crate) struct Layout {
     types: Option<KeptTypes>,
     /// The nodes that the check of 16 bits has widened.
     pub(crate) widened: BTreeSet<String>,
+    /// How each group of layers is quantized.
+    pub(super) forms: Vec<Form>,
     assumptions: Assumptions,
 }
 
@@ -45,7 +48,7 @@ fn hash(network: &Network, with_values: bool) -> String {
     hasher.finalize().to_string()
 }
 
-fn build_anew<T>(problem: impl std::fmt::Display) -> Result<T> {
+pub(super) fn build_anew<T>(problem: impl std::fmt::Display) -> Result<T> {
     Err(Error::Refit(format!("{problem}, so the engine cannot take them; build anew")))
 }
 
@@ -74,12 +77,15 @@ impl Compiled {
         let network = &self.segments()[0].network;
         let widened =
             self.compiler.measurement.iter().flat_map(|measurement| measurement.widened.clone());
+        let quantization =
+            self.compiler.measurement.as_ref().and_then(|own| own.quantization.as_ref());
         Layout {
             recognised: hash(&self.recognised()[0].network, false),
             finished: hash(&self.for_builder(network).0, true),
             is_plain: self.is_plain,
             types: self.types.as_deref().cloned(),
             widened: widened.collect(),
+            forms: quantization.map_or(Vec::new(), |own| own.forms.clone()),
             assumptions: network.assumptions.clone(),
         }
     }
@@ -92,9 +98,13 @@ impl Compiled {
 
     /// A segment's network as TensorRT gets it, and the weights that it gets later, by name.
     pub(crate) fn for_builder(&self, network: &Network) -> (Network, Vec<(String, crate::Tensor)>) {
-        let (settings, network) =
-            (&self.compiler.settings, self.compiler.settings.with_sums(network));
-        if settings.weights.is_in_plan() { (network, Vec::new()) } else { network.stripped() }
+        let settings = &self.compiler.settings;
+        match (settings.weights.is_in_plan(), settings.half.fast_sums) {
+            (true, _) => (settings.with_sums(network), Vec::new()),
+            (false, true) => network.stripped(),
+            // With a placeholder for its kernel, a convolution between casts needs a GPU to build ("graph_jit.cpp").
+            (false, false) => network.with_float32_sums(false).stripped(),
+        }
     }
 
     /// The same model with other weights, for the same engine. This one stays as it is.

@@ -65,6 +65,10 @@ impl Lora {
         let saved = ["adapter_model.safetensors", "pytorch_lora_weights.safetensors"];
         let file =
             saved.map(|name| path.as_ref().join(name)).into_iter().find(|file| file.is_file());
+        if file.is_none() && path.as_ref().is_dir() {
+            let problem = format!("the folder of a LoRA holds {}", saved.join(" or "));
+            return Err(ReadError { path: path.as_ref().into(), problem }.into());
+        }
         let path = &file.unwrap_or(path.as_ref().into());
         let (beside, source) = (path.with_file_name("adapter_config.json"), SourceFile::at(path));
         let (tensors, mut metadata) = read_safetensors(path)?;

@@ -164,6 +164,40 @@ fn quantized_weights_are_quantized_again() {
 }
 
 #[test]
+fn calibrated_layers_keep_their_types_and_get_new_scales() {
+    let random =
+        |shape: &[usize], seed| trtforge::internals::sample_tensor(DType::Float32, shape, seed);
+    let model = Onnx::new("8 64", &["a = MatMul x w", "b = Relu a", "y = MatMul b v"])
+        .constant("w", random(&[64, 64], 1))
+        .constant("v", random(&[64, 64], 2));
+    let folder = Folder::new();
+    for seed in 0..8 {
+        let sample = trtforge_formats::onnx::encode_tensor("x", &random(&[8, 64], 10 + seed));
+        folder.write(&format!("samples/{seed}/input_0.pb"), sample);
+    }
+    let tripled = random(&[64, 64], 3).to_f32().iter().map(|x| 3.0 * x).collect();
+    let change = named(&[("w", Tensor::from_f32(DType::Float32, &[64, 64], tripled))]);
+    for precision in [Precision::Int8, Precision::Fp8] {
+        let (weights, calibration) = (WeightStorage::Refittable, Some(folder.path("samples")));
+        let compiler =
+            Compiler::new(Settings { weights, precision, calibration, ..with_dims(&[]) });
+        let refitted =
+            compiler.compile(&model.try_read().unwrap()).unwrap().refit(&change).unwrap();
+        let run = |compiled: Compiled| {
+            compiled.session(Device::Cpu).unwrap().run(&[random(&[8, 64], 10)]).unwrap()[0]
+                .to_f32()
+                .to_vec()
+        };
+        let (actual, exact) =
+            (run(refitted), run(refittable(&model, Precision::Fp32).refit(&change).unwrap()));
+        let squares = |values: &mut dyn Iterator<Item = f32>| values.map(|x| x * x).sum::<f32>();
+        let error = squares(&mut actual.iter().zip(&exact).map(|(a, b)| a - b))
+            / squares(&mut exact.iter().copied());
+        assert!((1e-3..0.1).contains(&error.sqrt()), "{precision}: {}", error.sqrt());
+    }
+}
+
+#[test]
 fn a_session_takes_other_weights_and_gives_back_its_own() {
     let first = refittable(&layer(), Precision::Fp32);
     let second = first.refit(&named(&[("fc.weight", matrix([2.0; 4]))])).unwrap();

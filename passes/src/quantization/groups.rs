@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use ndarray::{Array2, s};
 use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
 use trtforge_tensor::DType;
 
 use super::feedback::Feedback;
@@ -22,6 +23,29 @@ pub struct Group {
     pub sites: Vec<(usize, Site)>,
     /// Those that all its sites can have, from the narrowest.
     pub schemes: Vec<Scheme>,
+    /// Set for an engine that exists already.
+    pub form: Option<Form>,
+}
+
+/// What the layers of an engine fix of a group's quantization, whatever its weights.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Form {
+    /// The index of its candidate. One past the last means that it stays in floats.
+    pub level: usize,
+    pub(super) has_offsets: bool,
+    pub(super) has_factors: bool,
+}
+
+impl Form {
+    pub fn of(candidates: &[Candidate], level: usize) -> Self {
+        let activations =
+            candidates.get(level).and_then(|chosen| chosen.weights[0].1.activations.as_ref());
+        Self {
+            level,
+            has_offsets: activations.is_some_and(|own| own.offsets.is_some()),
+            has_factors: activations.is_some_and(|own| own.factors.is_some()),
+        }
+    }
 }
 
 /// A group's weights in one scheme.
@@ -73,7 +97,11 @@ impl Group {
                     .filter(fits)
                     .collect(),
             };
-            (!sites.is_empty() && !schemes.is_empty()).then_some(Self { sites, schemes })
+            (!sites.is_empty() && !schemes.is_empty()).then_some(Self {
+                sites,
+                schemes,
+                form: None,
+            })
         };
         members.into_iter().filter_map(group).collect()
     }
@@ -119,7 +147,7 @@ impl Group {
     /// The first few candidates, without samples.
     pub fn narrowest(&self, count: usize) -> Vec<Candidate> {
         let schemes = self.schemes.iter().copied().take(count).collect();
-        Self { sites: self.sites.clone(), schemes }.candidates(None)
+        Self { sites: self.sites.clone(), schemes, form: None }.candidates(None)
     }
 
     /// One for each scheme, or none if there are samples and they never reach the group.
@@ -134,7 +162,7 @@ impl Group {
         let feedback = std::cell::OnceCell::new();
         let candidate = |&scheme: &Scheme| {
             let activations = match scheme.has_activations {
-                true => Some(ranges::choose(scheme.format, statistics?, &matrices)),
+                true => Some(ranges::choose(scheme.format, statistics?, &matrices, self.form)),
                 false => None,
             };
             let factors = activations.as_ref().and_then(|chosen| chosen.factors.as_deref());

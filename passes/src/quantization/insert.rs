@@ -37,7 +37,7 @@ pub(crate) struct Quantizer<'p> {
     is_measured: bool,
     release: Release,
     /// For each input of a convolution, the same after its Quantize and Dequantize layers.
-    convolved: FxHashMap<TensorId, (Value, &'p Activations)>,
+    convolved: FxHashMap<TensorId, (Value, &'p Activations, Site)>,
 }
 
 impl<'p> Quantizer<'p> {
@@ -84,11 +84,9 @@ impl<'p> Quantizer<'p> {
         Ok(Some(match layer.kind.clone() {
             LayerKind::Convolution(mut convolution) => {
                 let x = writer.activation(first.clone())?;
-                self.convolved.extend(
-                    first
-                        .tensor_id()
-                        .zip(quantized.activations.as_ref().map(|known| (x.clone(), known))),
-                );
+                self.convolved.extend(first.tensor_id().zip(
+                    quantized.activations.as_ref().map(|known| (x.clone(), known, site.clone())),
+                ));
                 let shape = [
                     &[site.width, site.channels() / convolution.groups],
                     &convolution.window.size[..],
@@ -127,9 +125,16 @@ impl<'p> Quantizer<'p> {
             matches!(other.kind, LayerKind::Convolution(_)).then_some((place, quantized))
         };
         let found = (sum.kind == LayerKind::ElementWise(Sum)).then(|| skip(0).or_else(|| skip(1)));
-        let Some((place, (x, activations))) = found.flatten() else { return Ok(None) };
+        let Some((place, (x, activations, site))) = found.flatten() else { return Ok(None) };
         let inverses = activations.factors.iter().flatten().map(|factor| factor.recip()).collect();
-        b.like(sum, &[(place, &by_channel(b, Prod, x.clone(), 1, inverses)?)]).map(Some)
+        b.like(
+            sum,
+            &[(
+                place,
+                &by_channel(b, Prod, x.clone(), 1, inverses, (site, "inverses", site.input))?,
+            )],
+        )
+        .map(Some)
     }
 }
 
@@ -140,11 +145,13 @@ fn by_channel(
     x: Value,
     axis: usize,
     numbers: Vec<f32>,
+    (site, purpose, owner): (&Site, &str, TensorId),
 ) -> Result<Value> {
     if numbers.is_empty() {
         return Ok(x);
     }
-    let numbers = b.along(&Tensor::vector(numbers).cast(x.dtype()).into(), axis, x.rank())?;
+    let numbers = site.calibrated(Tensor::vector(numbers).cast(x.dtype()), (purpose, owner));
+    let numbers = b.along(&numbers.into(), axis, x.rank())?;
     b.emit(LayerKind::ElementWise(operation), &[&x, &numbers])
 }
 
@@ -175,11 +182,11 @@ impl Writer<'_> {
         self.scale_type != DType::Float16 || scales.into_iter().zip(self.exponents).all(fits)
     }
 
-    fn scales(&self, shape: &[usize], scales: &[f32], exponent: i32) -> Value {
+    fn scales(&self, shape: &[usize], scales: &[f32], exponent: i32) -> Tensor {
         let smallest = if self.scale_type == DType::Float16 { SMALLEST_SCALE } else { 0.0 };
         let scales =
             scales.iter().map(|scale| (scale * 2f32.powi(exponent)).max(smallest)).collect();
-        Tensor::from_f32(self.scale_type, shape, scales).into()
+        Tensor::from_f32(self.scale_type, shape, scales)
     }
 
     fn dequantize(&self, x: &Value, scales: &Value, axis: Option<usize>) -> Result<Value> {
@@ -189,25 +196,17 @@ impl Writer<'_> {
     fn weights(&self, shape: &[usize]) -> Result<Value> {
         let Quantized { scheme, is_width_first, codes, scales, unit, .. } = self.quantized;
         let (exponent, depth_axis) = (self.exponents[1], usize::from(*is_width_first));
+        let own = |shape: &[usize], scales: &[f32]| -> Value {
+            self.site.calibrated(self.scales(shape, scales, exponent), self.site.fingerprint).into()
+        };
         let (scales, axis) = match (unit, scheme.block()) {
             (Some(unit), _) => {
                 let multiples = scales.to_f32().iter().map(|scale| scale / unit).collect();
                 let multiples = Tensor::from_f32(DType::Float8E4M3Fn, scales.shape(), multiples);
-                (
-                    self.dequantize(
-                        &multiples.into(),
-                        &self.scales(&[], &[*unit], exponent),
-                        None,
-                    )?,
-                    depth_axis,
-                )
+                (self.dequantize(&multiples.into(), &own(&[], &[*unit]), None)?, depth_axis)
             }
-            (None, Some(_)) => {
-                (self.scales(scales.shape(), &scales.to_f32(), exponent), depth_axis)
-            }
-            (None, None) => {
-                (self.scales(&[scales.len()], &scales.to_f32(), exponent), 1 - depth_axis)
-            }
+            (None, Some(_)) => (own(scales.shape(), &scales.to_f32()), depth_axis),
+            (None, None) => (own(&[scales.len()], &scales.to_f32()), 1 - depth_axis),
         };
         self.dequantize(&codes.reshaped(shape).into(), &scales, Some(axis))
     }
@@ -220,14 +219,11 @@ impl Writer<'_> {
         };
         let (b, axis, format) = (self.b, self.site.channel_axis(), self.quantized.scheme.format);
         let offsets = times_power_of_two(offsets.as_deref().unwrap_or_default(), self.exponents[0]);
-        let x = by_channel(
-            b,
-            Prod,
-            by_channel(b, Sub, x, axis, offsets)?,
-            axis,
-            factors.clone().unwrap_or_default(),
-        )?;
-        let scale = self.scales(&[], &[scale], self.exponents[0]);
+        let (site, factors) = (self.site, factors.clone().unwrap_or_default());
+        let x = by_channel(b, Sub, x, axis, offsets, (site, "offsets", site.input))?;
+        let x = by_channel(b, Prod, x, axis, factors, (site, "factors", site.input))?;
+        let scale =
+            site.calibrated(self.scales(&[], &[scale], self.exponents[0]), site.input).into();
         if format != Format::Nvfp4 {
             let codes =
                 b.emit(LayerKind::Quantize { axis: None, to: format.dtype() }, &[&x, &scale])?;
@@ -256,6 +252,8 @@ impl Writer<'_> {
         let has_offsets =
             self.quantized.activations.as_ref().is_some_and(|known| known.offsets.is_some());
         terms.retain(|_| has_bias || has_offsets);
-        by_channel(b, Sum, b.reshape(&product, m.result.shape())?, m.result.rank() - 1, terms)
+        let (product, owner) =
+            (b.reshape(&product, m.result.shape())?, (self.site, "terms", self.site.result));
+        by_channel(b, Sum, product, m.result.rank() - 1, terms, owner)
     }
 }

@@ -15,7 +15,7 @@ mod sites;
 mod statistics;
 
 pub use format::{Format, Scheme};
-pub use groups::{Candidate, Group};
+pub use groups::{Candidate, Form, Group};
 pub(crate) use insert::{Quantizer, SMALLEST_SCALE};
 pub use plan::Plan;
 pub use sites::{Site, Sites};

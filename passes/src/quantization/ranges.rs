@@ -5,7 +5,7 @@ use ndarray::Array2;
 use super::plan::Activations;
 use super::rounding::storable;
 use super::sites::Role;
-use super::{Format, Site, Statistics};
+use super::{Form, Format, Site, Statistics};
 
 /// How much of the channels' differences in range moves into the weights, as in SmoothQuant (Xiao
 /// et al., 2023). All of them would leave no channel room for inputs unlike the samples.
@@ -26,9 +26,12 @@ pub(super) fn choose(
     format: Format,
     statistics: &Statistics,
     weights: &[(&Site, Array2<f32>)],
+    form: Option<Form>,
 ) -> Activations {
     let top = match format {
-        Format::Int8 | Format::Int4 => return for_integers(statistics, weights),
+        Format::Int8 | Format::Int4 => {
+            return for_integers(statistics, weights, form.map(|form| form.has_factors));
+        }
         Format::Fp8 => format.largest(),
         Format::Nvfp4 => format.largest() * Format::Fp8.largest(),
     };
@@ -44,14 +47,18 @@ pub(super) fn choose(
         && statistics.peaks.len() == 1
         && offsets.iter().any(|&offset| offset != 0.0);
     Activations {
-        offsets: is_centred.then_some(offsets),
+        offsets: form.map_or(is_centred, |form| form.has_offsets).then_some(offsets),
         factors: None,
         scale: storable(statistics.largest() * FLOAT_HEADROOM / top),
     }
 }
 
 /// Finds the smoothing and the clipping with the least expected squared error in the results.
-fn for_integers(statistics: &Statistics, weights: &[(&Site, Array2<f32>)]) -> Activations {
+fn for_integers(
+    statistics: &Statistics,
+    weights: &[(&Site, Array2<f32>)],
+    has_factors: Option<bool>,
+) -> Activations {
     let (channels, largest) = (&statistics.channels, statistics.largest());
     let mut importance = vec![0f32; channels.len()];
     for (site, matrix) in weights {
@@ -65,7 +72,8 @@ fn for_integers(statistics: &Statistics, weights: &[(&Site, Array2<f32>)]) -> Ac
         channels.iter().map(|channel| channel.largest).filter(|&range| range > 0.0).collect();
     ranges.sort_by(f32::total_cmp);
     let least = (OUTLIER * ranges[ranges.len() / 2] / largest).max(LEAST_RANGE);
-    for strength in STRENGTHS.into_iter().take(if least < 1.0 { STRENGTHS.len() } else { 1 }) {
+    let may_smooth = least < 1.0 && has_factors != Some(false);
+    for strength in STRENGTHS.into_iter().take(if may_smooth { STRENGTHS.len() } else { 1 }) {
         let factor = |range: f32| storable((range / largest).max(least).powf(-strength));
         let factors: Vec<_> = channels.iter().map(|channel| factor(channel.largest)).collect();
         let of_weights: f64 = weights
@@ -79,7 +87,7 @@ fn for_integers(statistics: &Statistics, weights: &[(&Site, Array2<f32>)]) -> Ac
             };
             let error = of_weights + (0..channels.len()).map(of_channel).sum::<f64>();
             if error < best.0 {
-                let factors = (strength > 0.0).then(|| factors.clone());
+                let factors = has_factors.unwrap_or(strength > 0.0).then(|| factors.clone());
                 best = (error, Activations { offsets: None, factors, scale });
             }
         }

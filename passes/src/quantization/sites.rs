@@ -66,6 +66,15 @@ impl Sites {
 }
 
 impl Site {
+    /// Numbers that a refit of its weights changes, as a variable. Only those with one `owner` may be shared.
+    pub(super) fn calibrated(&self, numbers: Tensor, owner: impl std::fmt::Debug) -> Tensor {
+        if self.weights.is_variable() {
+            numbers.variable(&format!("calibration of {owner:?}"))
+        } else {
+            numbers
+        }
+    }
+
     fn of(network: &Network, index: usize, layer: &Layer, origins: &Origins) -> Option<Self> {
         let value = |id: Option<TensorId>| origins.constant(id?);
         let (role, input, weights, width, is_width_first) = match &layer.kind {

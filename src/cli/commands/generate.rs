@@ -99,7 +99,8 @@ impl Args {
 pub fn run(args: &Args, environment: &Environment) -> Result<Status> {
     let mut settings = args.model.settings()?;
     let opened = environment.open(&Compiler::new(settings.clone()), &args.model.path)?;
-    let has_gpu = || matches!(opened, Opened::Artifact(_)) || Device::Gpu(0).check().is_ok();
+    let needs_gpu = matches!(&opened, Opened::Artifact(artifact) if artifact.origin.is_none());
+    let has_gpu = || needs_gpu || Device::Gpu(0).check().is_ok();
     let device =
         args.device.unwrap_or_else(|| if has_gpu() { DeviceArg::Gpu } else { DeviceArg::Cpu });
     let on_device =

@@ -178,7 +178,7 @@ impl Conversion<'_> {
             let rest = (
                 ("measurement", settings.precision, &settings.quantization, &settings.half),
                 (&settings.port_types, settings.target.release, self.retry.is_plain),
-                self.kept.map(|kept| &kept.layout.widened),
+                self.kept.map(|kept| (&kept.layout.widened, &kept.layout.forms)),
                 samples.map(|samples| samples.hash.as_bytes()),
                 // Generated inputs can have these shapes, which no network holds.
                 Vec::from_iter(

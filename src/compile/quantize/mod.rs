@@ -9,7 +9,7 @@ mod search;
 use serde::{Deserialize, Serialize};
 use trtforge_layers::LayerKind;
 use trtforge_passes::precision::Policy;
-use trtforge_passes::quantization::{Group, Plan, Scheme, Sites};
+use trtforge_passes::quantization::{Form, Group, Plan, Scheme, Sites};
 
 use crate::compile::Conversion;
 use crate::compile::half::pinned_nodes;
@@ -29,6 +29,8 @@ pub(crate) struct Quantization {
     /// On the user's samples that were set aside.
     pub error: Option<f64>,
     pub widened: Vec<Widened>,
+    /// One for each group.
+    pub forms: Vec<Form>,
 }
 
 /// Nodes that are wider than the precision asks.
@@ -105,9 +107,12 @@ impl Conversion<'_> {
         set_aside: &[usize],
         policy: &mut Policy,
     ) -> Result<Calibrator> {
-        let (sites, groups) = self.groups_of(trials.float, scheme, policy)?;
+        let (sites, mut groups) = self.groups_of(trials.float, scheme, policy)?;
+        let forms = self.kept.map_or(&[][..], |kept| &kept.layout.forms);
+        groups.iter_mut().zip(forms).for_each(|(group, &form)| group.form = Some(form));
+        let most = forms.iter().map(|form| form.level).max().unwrap_or(0) + 1;
         let choices = match trials.are_generated {
-            true => choices::without_samples(trials, &groups, 1),
+            true => choices::without_samples(trials, &groups, most),
             false => {
                 let notice =
                     Notice::Calibrating(trials.samples.len() - set_aside.len(), set_aside.len());

@@ -4,13 +4,14 @@ use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, HashSet};
 
 use trtforge_passes::precision::TypePlan;
-use trtforge_passes::quantization::{Candidate, Plan};
+use trtforge_passes::quantization::{Candidate, Form, Plan};
 
 use super::choices::{self, Choices};
 use super::{Calibrator, Quantization, Widened};
 use crate::compile::measure::harm::fewest;
 use crate::compile::measure::trials::Trials;
 use crate::compile::measure::widen::Widener;
+use crate::compile::refit::build_anew;
 use crate::error::bad_inputs;
 use crate::{Error, Result};
 
@@ -58,6 +59,11 @@ impl Calibrator {
                 "the model gives no finite value on the samples that are set aside, so its error cannot be measured"
             );
         }
+        if trials.conversion.kept.is_some() {
+            let (levels, error, worst) = Search { calibrator: &self, trials, types }.kept()?;
+            let error = (!trials.are_generated).then_some(error);
+            return Ok((self.quantization(trials, &levels, error), widened, Some(worst)));
+        }
         let mut types = types.to_vec();
         let mut found =
             Search { calibrator: &self, trials, types: &types }.run(trials.are_generated);
@@ -99,7 +105,14 @@ impl Calibrator {
             scheme: choices.candidates.get(level).map(|candidate| candidate.scheme),
             is_reached: !choices.candidates.is_empty(),
         });
-        Quantization { plan: self.plan(trials, levels), error, widened: widened.collect() }
+        let forms =
+            self.choices.iter().zip(levels).map(|(own, &level)| Form::of(&own.candidates, level));
+        Quantization {
+            plan: self.plan(trials, levels),
+            error,
+            widened: widened.collect(),
+            forms: forms.collect(),
+        }
     }
 }
 
@@ -152,13 +165,35 @@ impl Search<'_> {
         Ok(steps.into_iter().map(|(_, step)| step).collect())
     }
 
+    /// The budget is for real inputs. On generated ones, a model need only pass verification.
+    fn allowed(&self) -> f64 {
+        match self.trials.are_generated {
+            true => self.trials.tolerance.limit * OF_LIMIT,
+            false => self.trials.conversion.compiler.settings.max_error(),
+        }
+    }
+
+    /// The plan of an engine that exists, if the new weights stay within the budget in it.
+    fn kept(&self) -> Result<Found> {
+        let forms = self.calibrator.groups.iter().map(|group| group.form.unwrap_or_default());
+        let levels = forms.map(|form| form.level).collect();
+        let [error, worst] = self.error(&levels)?;
+        let (worst, allowed) = (self.worst_sample(&levels, worst)?, self.allowed());
+        let is_within = error <= allowed && worst <= self.trials.tolerance.limit * OF_LIMIT;
+        if !(is_within || self.trials.conversion.kept.is_some_and(|kept| kept.is_checked)) {
+            return build_anew(format!(
+                "quantized as the engine is, the new weights have an error of {error:.3}, and {worst:.3} on one sample, where {allowed:.3} is allowed"
+            ));
+        }
+        Ok((levels, error, worst))
+    }
+
     /// The narrowest plan that is found within the budget, and at which no sample fails verification. With
     /// no budget given, the few layers that cause much of the error are widened even within it.
     fn run(&self, only_narrowest: bool) -> Result<Found> {
         let Self { calibrator: Calibrator { choices, .. }, trials, .. } = self;
         let (settings, limit) = (&trials.conversion.compiler.settings, trials.tolerance.limit);
-        // The budget is for real inputs. On generated ones, a model need only pass verification.
-        let allowed = if trials.are_generated { limit * OF_LIMIT } else { settings.max_error() };
+        let allowed = self.allowed();
         let has_aim = settings.quantization.max_error.is_none() && !trials.are_generated;
         let (aim, narrowest) = (if has_aim { AIM } else { allowed }, vec![0; choices.len()]);
         let first = self.error(&narrowest)?;
