@@ -75,7 +75,7 @@ impl Artifact {
         let engine_bytes = plans.iter().map(|plan| plan.len() as u64).sum();
         let report = BuildReport { engine_bytes, ..BuildReport::default() };
         let (is_mapped, samples) = (true, Vec::new());
-        let text = Arc::new(model.as_deref().map(stored::text_files).unwrap_or_default());
+        let text = Arc::new(model.as_deref().map(TextFiles::embedded_in).unwrap_or_default());
         let origin = model.as_deref().map(|model| Origin::read(model, path)).transpose()?;
         Ok(Opened::Artifact(Self {
             origin: origin.flatten().map(Arc::new),

@@ -14,6 +14,7 @@ use trtforge_tensor::with_threads;
 use super::stored::name_for;
 use crate::compile::{Kept, Layout};
 use crate::shapes::Unbounded;
+use crate::tokenizer::TextFiles;
 use crate::weights::Weighted;
 use crate::{
     CacheSettings, Compiled, Compiler, Error, Observer, Result, ScratchFolder, Settings,
@@ -34,6 +35,9 @@ pub(crate) struct Record {
     ranges: Vec<ShapeOptions>,
     /// A [`Layout`]. It is no stored format: one that does not fit is only a reason to build.
     layout: serde_json::Value,
+    /// The engine's file has them apart.
+    #[serde(skip)]
+    text: TextFiles,
 }
 
 pub(crate) enum Origin {
@@ -55,10 +59,11 @@ impl Origin {
     /// `None` for a model whose engines hold their weights.
     pub fn read(stored: &Model, path: &Path) -> Result<Option<Self>> {
         let Some(text) = stored.header.metadata.get(KEY) else { return Ok(None) };
-        let record = serde_json::from_str(text).map_err(|error| ReadError {
+        let mut record: Box<Record> = serde_json::from_str(text).map_err(|error| ReadError {
             path: path.to_owned(),
             problem: format!("the record of its weights is damaged: {error}"),
         })?;
+        record.text = TextFiles::embedded_in(stored);
         let folder = path.canonicalize().ok().and_then(|path| Some(path.parent()?.to_owned()));
         Ok(Some(Self::Stored(record, folder.unwrap_or_default(), OnceLock::new())))
     }
@@ -152,10 +157,18 @@ impl Origin {
         let ranges = compiled.profiles.each().iter().map(crate::Profile::options).collect();
         let layout =
             serde_json::to_value(fits.then(|| compiled.layout())).expect("it is plain data");
-        let text = serde_json::to_string(&Record { model: file, hashes, settings, ranges, layout });
+        let text = serde_json::to_string(&Record {
+            model: file,
+            hashes,
+            settings,
+            ranges,
+            layout,
+            text: TextFiles::default(),
+        });
         let text = text
             .map_err(|error| Error::Write { path: path.to_owned(), problem: error.to_string() })?;
         stored.header.metadata.insert(KEY.into(), text);
+        compiled.text.embed_in(stored);
         super::stored::mark_stripped(stored);
         Ok(beside)
     }
@@ -185,7 +198,8 @@ impl Record {
             settings.shapes.clone_from(&self.ranges);
         }
         let compiler = Compiler::new(settings).observer(observer.clone());
-        let model = compiler.open(path)?.into_model()?;
+        let mut model = compiler.open(path)?.into_model()?;
+        self.text.embed_in(&mut model);
         for file in &model.files {
             if !self.hashes.contains(&hash(&[map_file(file.absolute())?])) {
                 return Err(unusable(

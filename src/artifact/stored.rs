@@ -12,18 +12,17 @@ use trtforge_tensor::with_threads;
 
 use crate::onnx_runtime::{OrtModel, Purpose};
 use crate::partition::{Partition, is_segment, segment_name, segment_nodes};
+#[cfg(feature = "tensorrt")]
 use crate::tokenizer::TextFiles;
 use crate::{Error, Result, Segment};
 
 /// Users keep these files. A change that older files do not open under needs a new number, and a
 /// migration in [`read_engines`].
 const FORMAT: u32 = 1;
-/// Format 1, for one engine with state. The files that came with its decoder are in the metadata, each under
-/// this and its name.
+/// Format 1, for one engine with state. The files that came with its decoder are in the metadata.
 const FORMAT_WITH_TEXT: u32 = 2;
 /// Format 2, for an engine without its weights. The metadata says where they are.
 const FORMAT_STRIPPED: u32 = 3;
-const TEXT_KEY: &str = "trtforge.text/";
 const FORMAT_KEY: &str = "trtforge.format";
 
 /// The execution provider of ONNX Runtime's that a node names as its source, so that no other takes it.
@@ -77,22 +76,13 @@ pub fn with_engines(
 /// Keeps a decoder's tokenizer with the model that holds its engine.
 #[cfg(feature = "tensorrt")]
 pub(crate) fn with_text(mut model: Model, files: &TextFiles) -> Model {
-    let entries = files.0.iter().map(|(name, text)| (format!("{TEXT_KEY}{name}"), text.clone()));
-    model
-        .header
-        .metadata
-        .extend(entries.chain([(FORMAT_KEY.into(), FORMAT_WITH_TEXT.to_string())]));
+    files.embed_in(&mut model);
+    model.header.metadata.insert(FORMAT_KEY.into(), FORMAT_WITH_TEXT.to_string());
     model
 }
 
 pub(super) fn mark_stripped(model: &mut Model) {
     model.header.metadata.insert(FORMAT_KEY.into(), FORMAT_STRIPPED.to_string());
-}
-
-pub(super) fn text_files(model: &Model) -> TextFiles {
-    let file =
-        |(key, text): (&String, &String)| Some((key.strip_prefix(TEXT_KEY)?.into(), text.clone()));
-    TextFiles(model.header.metadata.iter().filter_map(file).collect())
 }
 
 /// `engine` is a plan's bytes, or the name of its file.

@@ -143,11 +143,10 @@ impl<'c> Conversion<'c> {
         (profiles, recognised): (&Profiles, &Partition),
         fallback: Option<&Fallback>,
     ) -> Result<Option<Measured>> {
-        let Some(mut policy) = self.policy(profiles) else { return Ok(None) };
+        let Some(policy) = self.policy(profiles) else { return Ok(None) };
         let Some(kept) = self.kept else {
             return self.measured_anew((profiles, recognised), fallback, policy).map(Some);
         };
-        policy.widened.extend(kept.layout.widened.iter().cloned());
         let (mut measurement, policy, _) =
             match kept.is_checked && self.compiler.settings.scheme().is_none() {
                 true => (Arc::default(), policy.into(), Vec::new()),

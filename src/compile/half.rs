@@ -23,6 +23,7 @@ impl Conversion<'_> {
             pinned: pinned_nodes(&settings.half.float32, self.model),
             narrows_ports: settings.half.inputs_and_outputs,
             input_ranges,
+            widened: self.kept.iter().flat_map(|kept| kept.layout.widened.clone()).collect(),
             model_inputs: Some(inputs.into_iter().map(String::from).collect()),
             ..Policy::new(settings.precision.half_type()?)
         })

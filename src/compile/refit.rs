@@ -117,13 +117,16 @@ impl Compiled {
         }
         let [base, merged] = refit.applied_to(&self.base)?;
         let mut refitted = self.with_weights_of(&merged)?;
-        (refitted.base, refitted.text) = (base, self.text.clone());
+        refitted.base = base;
         Ok(refitted)
     }
 
     pub(crate) fn with_weights_of(&self, weighted: &Weighted) -> Result<Self> {
         let kept = Kept { layout: &self.layout(), is_checked: false };
-        self.compiler.compile_kept(weighted, self.profiles.clone(), kept)
+        let mut model = crate::Model::clone(&weighted.model);
+        self.text.embed_in(&mut model);
+        let weighted = Weighted { model: model.into(), ..*weighted };
+        self.compiler.compile_kept(&weighted, self.profiles.clone(), kept)
     }
 }
 

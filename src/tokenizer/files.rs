@@ -23,6 +23,9 @@ const NAMES: [&str; 7] =
 #[derive(Clone, Debug, Default)]
 pub(crate) struct TextFiles(pub BTreeMap<String, String>);
 
+/// In a model's metadata, this and a file's name hold its text.
+const TEXT_KEY: &str = "trtforge.text/";
+
 fn unreadable(path: &Path, problem: impl ToString) -> ReadError {
     ReadError { path: path.to_owned(), problem: problem.to_string() }
 }
@@ -66,7 +69,24 @@ impl TextFiles {
         Some(folder.parent().filter(|_| is_below).unwrap_or(&folder).to_owned())
     }
 
+    pub fn embed_in(&self, model: &mut Model) {
+        let entries = self.0.iter().map(|(name, text)| (format!("{TEXT_KEY}{name}"), text.clone()));
+        model.header.metadata.extend(entries);
+    }
+
+    pub fn embedded_in(model: &Model) -> Self {
+        let file = |(key, text): (&String, &String)| {
+            Some((key.strip_prefix(TEXT_KEY)?.into(), text.clone()))
+        };
+        Self(model.header.metadata.iter().filter_map(file).collect())
+    }
+
+    /// A stripped engine's model has the engine's own, wherever its file lies.
     pub fn beside(model: &Model) -> Result<Self> {
+        let embedded = Self::embedded_in(model);
+        if !embedded.0.is_empty() {
+            return Ok(embedded);
+        }
         Self::folder_of(model).map_or(Ok(Self::default()), |folder| Self::read(&folder, &NAMES))
     }
 

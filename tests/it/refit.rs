@@ -252,6 +252,23 @@ mod commands {
 
     #[test]
     #[ignore = "needs TensorRT-RTX; run `cargo xtask test`"]
+    fn a_refitted_decoder_keeps_its_tokenizer() {
+        let folder = Folder::new();
+        crate::generate::write_chat_model(&folder);
+        folder.write("text", "w1 w2 w3 w4 w5 w6 w7 w8 w9 w1 w3 w5");
+        folder.write("other.onnx", folder.read("chat/model.onnx"));
+        let options = "--context 24 --precision fp16 --calibrate text --refittable";
+        folder.run(&format!("build chat {options} -o engine")).succeeds();
+        folder.run("refit engine --weights other.onnx -o second").succeeds();
+        std::fs::remove_dir_all(folder.path("chat")).unwrap();
+        folder.run("refit second --weights other.onnx -o third").succeeds();
+        let request = "--raw --prompt w7 --max-new-tokens 12 --json";
+        let result = folder.run(&format!("generate third {request}")).succeeds().json();
+        assert_eq!(result["tokens"], json!(crate::generate::expected()));
+    }
+
+    #[test]
+    #[ignore = "needs TensorRT-RTX; run `cargo xtask test`"]
     fn loading_needs_the_very_model() {
         let folder = built("--strip-weights");
         std::fs::create_dir(folder.path("moved")).unwrap();

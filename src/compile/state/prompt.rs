@@ -78,10 +78,8 @@ impl Conversion<'_> {
                 samples.as_ref().map(ScratchFolder::path).or(settings.calibration.take());
             (settings.context, settings.state) = Default::default();
         });
-        let (conversion, profiles) = (
-            Conversion { compiler: &compiler, model: &Arc::new(model), kept: None, ..*self },
-            profile.into(),
-        );
+        let (conversion, profiles) =
+            (Conversion { compiler: &compiler, model: &Arc::new(model), ..*self }, profile.into());
         let policy = conversion.policy(&profiles).expect("the precision is reduced");
         Ok(conversion
             .measure((&profiles, &conversion.recognise(&profiles, None)?), None, &policy)?
