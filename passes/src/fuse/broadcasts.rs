@@ -11,7 +11,9 @@ pub(super) fn delay() -> Rule<'static> {
         let count = operand_count(&m.layer.kind).min(m.layer.inputs.len());
         let operands = Vec::from_iter((0..count).map(|index| m.graph.input(&m.layer, index)));
         let is_repeated = |x: &Value| b.is_broadcast(x) && x.volume() != 0;
-        if !operands.iter().any(is_repeated) {
+        // No layer repeats the narrow integers that an output may have.
+        let is_narrow = matches!(m.result.dtype(), DType::Int8 | DType::UInt8);
+        if is_narrow || !operands.iter().any(is_repeated) {
             return Ok(m.result.clone());
         }
         let once = match &m.layer.kind {
