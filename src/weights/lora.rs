@@ -114,7 +114,8 @@ impl Lora {
         let (prefix, part) = match &parts[..] {
             [only] => only,
             [] => {
-                let first = layers.keys().next().unwrap_or(&"nothing");
+                let first =
+                    layers.keys().next().ok_or(Error::Refit("the LoRA has no tensors".into()))?;
                 return Err(Error::Refit(format!(
                     "the LoRA adapts `{first}`, and no layer that the model has"
                 )));
