@@ -113,14 +113,19 @@ impl Artifact {
     /// For a stripped engine, the model whose weights it takes. It runs on the CPU too. The first call reads the
     /// model's files, and checks their hashes.
     pub fn compiled(&self) -> Result<Option<&Compiled>> {
-        self.origin.as_ref().map(|origin| Ok(origin.compiled(&self.observer)?.0)).transpose()
+        Ok(self.converted()?.map(|(compiled, _)| compiled))
+    }
+
+    /// The same, and whether the plan is for that model's network.
+    pub(crate) fn converted(&self) -> Result<Option<(&Compiled, bool)>> {
+        self.origin.as_ref().map(|origin| origin.compiled(&self.observer)).transpose()
     }
 
     /// The same plan for this model's weights.
     pub(crate) fn with_origin(&self, compiled: Compiled) -> Self {
         let earlier =
             self.compiled().ok().flatten().into_iter().flat_map(|earlier| &earlier.model.files);
-        let protected = earlier.chain(&compiled.model.files).map(|file| file.absolute().to_owned());
+        let protected = earlier.map(|file| file.absolute().to_owned());
         let samples = self.samples.iter().cloned().chain(protected).collect();
         Self { origin: Some(Origin::Built(compiled).into()), samples, ..self.clone() }
     }
@@ -160,12 +165,7 @@ impl Artifact {
             Some(model) => {
                 let name = path.file_name().unwrap_or_default().to_string_lossy();
                 let (mut model, mut weights) = (Model::clone(model), Vec::new());
-                if let Some(origin) = self
-                    .origin
-                    .as_ref()
-                    .map(|origin| origin.compiled(&self.observer))
-                    .transpose()?
-                {
+                if let Some(origin) = self.converted()? {
                     weights = Origin::write_into(origin, &mut model, path)?;
                 }
                 let files = stored::encode(&model, &self.plans, &name, LARGEST_FILE)?;

@@ -55,6 +55,11 @@ fn hash(parts: &[Bytes]) -> String {
     hasher.finalize().to_string()
 }
 
+/// The folder that holds a path, even if that is a link to another.
+fn folder_of(path: &Path) -> Option<PathBuf> {
+    std::path::absolute(path).ok()?.parent()?.canonicalize().ok()
+}
+
 impl Origin {
     /// `None` for a model whose engines hold their weights.
     pub fn read(stored: &Model, path: &Path) -> Result<Option<Self>> {
@@ -68,21 +73,14 @@ impl Origin {
         Ok(Some(Self::Stored(record, folder.unwrap_or_default(), OnceLock::new())))
     }
 
-    /// The model's file, as the engine names it.
-    pub fn model_file(&self) -> Option<PathBuf> {
-        let Self::Stored(record, folder, _) = self else { return None };
-        let (named, beside) = (folder.join(&record.model), folder.join(record.model.file_name()?));
-        Some(if !named.exists() && beside.exists() { beside } else { named })
-    }
-
     /// The converted model, and whether the stored plan is for its network.
     pub fn compiled(&self, observer: &Arc<dyn Observer>) -> Result<(&Compiled, bool)> {
-        let (record, known) = match self {
+        let (record, folder, known) = match self {
             Self::Built(compiled) => return Ok((compiled, true)),
-            Self::Stored(record, _, known) => (record, known),
+            Self::Stored(record, folder, known) => (record, folder, known),
         };
         if known.get().is_none() {
-            _ = known.set(record.convert(&self.model_file().unwrap_or_default(), observer)?);
+            _ = known.set(record.convert(&record.model_file(folder), observer)?);
         }
         Ok(known.get().map(|(compiled, fits)| (compiled, *fits)).expect("it is set"))
     }
@@ -110,34 +108,20 @@ impl Origin {
             .filter(|file| is_as_stored && !ScratchFolder::holds(file.absolute()));
         let (file, hashes, beside) = match lasting {
             Some(file) => {
-                let folder = std::path::absolute(path)
-                    .ok()
-                    .and_then(|path| path.parent()?.canonicalize().ok());
                 // A link in a Hugging Face cache has the other files beside it, and its target has not.
                 let own = Some(&file.path).filter(|path| {
                     path.canonicalize().is_ok_and(|target| target == file.absolute())
                 });
-                let own = own.and_then(|path| {
-                    Some(
-                        std::path::absolute(path)
-                            .ok()?
-                            .parent()?
-                            .canonicalize()
-                            .ok()?
-                            .join(path.file_name()?),
-                    )
-                });
+                let own = own.and_then(|path| Some(folder_of(path)?.join(path.file_name()?)));
                 let own = own.unwrap_or(file.absolute().into());
-                let within =
-                    folder.and_then(|folder| Some(own.strip_prefix(folder).ok()?.to_owned()));
+                let within = folder_of(path)
+                    .and_then(|folder| Some(own.strip_prefix(folder).ok()?.to_owned()));
                 let hashes = model.files.iter().map(|file| Ok(hash(&[map_file(file.absolute())?])));
                 let hashes = hashes.collect::<Result<_>>()?;
+                // The hashes are of what the paths hold now, so a file that was replaced counts as changed too.
                 if let Some(file) = model.files.iter().find(|file| !file.is_unchanged()) {
-                    return Err(ReadError {
-                        path: file.path.clone(),
-                        problem: "it has changed since it was read".into(),
-                    }
-                    .into());
+                    let problem = "it has changed since it was read".into();
+                    return Err(ReadError { path: file.path.clone(), problem }.into());
                 }
                 (within.unwrap_or(own), hashes, Vec::new())
             }
@@ -175,6 +159,13 @@ impl Origin {
 }
 
 impl Record {
+    /// The file that it names or, once that is gone, the one of that name in the engine's folder.
+    fn model_file(&self, folder: &Path) -> PathBuf {
+        let named = folder.join(&self.model);
+        let beside = self.model.file_name().map(|name| folder.join(name));
+        beside.filter(|beside| !named.exists() && beside.exists()).unwrap_or(named)
+    }
+
     fn convert(&self, path: &Path, observer: &Arc<dyn Observer>) -> Result<(Compiled, bool)> {
         let unusable = |path: &Path, problem: &str| {
             Error::Read(ReadError { path: path.to_owned(), problem: problem.into() })

@@ -17,7 +17,7 @@ impl Artifact {
 
     /// With a plan for the network that this release makes of a stripped engine's model.
     pub(crate) fn fitting(&self) -> Result<Cow<'_, Self>> {
-        match self.origin.as_ref().map(|origin| origin.compiled(&self.observer)).transpose()? {
+        match self.converted()? {
             Some((compiled, false)) => {
                 self.observer.notice(&crate::Notice::Rebuilding);
                 Ok(Cow::Owned(Self { text: self.text.clone(), ..compiled.build()? }))
