@@ -1,10 +1,10 @@
 //! A Python environment with the pinned wheels.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use crate::{root, run, scratch, stdout_of};
 
@@ -33,13 +33,26 @@ impl Environment {
         let (wanted, stamp) =
             (fs::read(&requirements)?, environment.0.join(format!("installed-{name}.txt")));
         if !fs::read(&stamp).is_ok_and(|installed| installed == wanted) {
-            run(environment
-                .tool("pip")
-                .args(["install", "--quiet", "--no-compile", "--requirement"])
-                .arg(requirements))?;
+            // pip does not resume a download that breaks off, and PyTorch's come to 3 GB.
+            environment.install(&requirements).or_else(|error| {
+                eprintln!("{error}");
+                environment.install(&requirements)
+            })?;
             fs::write(stamp, wanted)?;
         }
         Ok(environment)
+    }
+
+    /// The error quotes pip, whose own output would be lost among that of the tests beside it.
+    fn install(&self, requirements: &Path) -> Result<()> {
+        let name = requirements.display();
+        eprintln!("Installing {name}");
+        let mut pip = self.tool("pip");
+        pip.args(["install", "--quiet", "--no-compile", "--requirement"]).arg(requirements);
+        let output = pip.output().context("cannot start pip")?;
+        let words = String::from_utf8_lossy(&output.stderr);
+        ensure!(output.status.success(), "pip cannot install {name}:\n{words}");
+        Ok(())
     }
 
     /// One of the environment's programs, to run in the workspace's root.
