@@ -28,6 +28,8 @@ pub struct Lowering {
     pub is_plain: bool,
     /// A 16-bit type that becomes float32 before the network is recognised.
     pub widened_type: Option<DType>,
+    /// Whether the stage `precision` follows, and may give any node a 16-bit type.
+    pub narrows_any_node: bool,
     /// Whether the stage `state` follows.
     pub keeps_caches: bool,
 }

@@ -17,7 +17,7 @@ mod tests;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use trtforge_layers::{Malformed, Network, Target, UnsupportedType};
+use trtforge_layers::{LayerKind, Malformed, Network, Target, UnsupportedType};
 use trtforge_tensor::DType;
 
 use precision::{Report, TypePlan};
@@ -58,6 +58,15 @@ pub struct Options<'o> {
 pub fn recognise(network: &mut Network, is_plain: bool) -> Result<Vec<Declined>, PassError> {
     verify(network, "convert")?;
     Graph::rewrite(network, "recognise", recognise::rules(is_plain))
+}
+
+/// Folds the factors and terms that follow a convolution while all are in float32. After the stage `precision`,
+/// each would be rounded on its own, and a batch normalization's mean would no longer cancel.
+pub fn fold_before_rounding(network: &mut Network) -> Result<(), PassError> {
+    if network.layers.iter().any(|layer| matches!(layer.kind, LayerKind::Convolution(_))) {
+        Graph::rewrite(network, "recognise", [fuse::into_convolution(true)])?;
+    }
+    Ok(())
 }
 
 /// Makes a recognised network into the one that TensorRT gets.

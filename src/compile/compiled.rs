@@ -82,6 +82,8 @@ impl<'c> Conversion<'c> {
             narrow_float64: settings.narrow_float64,
             is_plain: self.retry.is_plain,
             widened_type: settings.precision.other_half_type(),
+            narrows_any_node: settings.precision.half_type().is_some()
+                && settings.half.float32.is_empty(),
             keeps_caches: settings.context.is_some(),
         }
     }

@@ -103,7 +103,7 @@ impl Output {
         }
         let values = output.tensor.to_f64();
         let parts = match whole.dtype().is_float() && whole.dtype().bits() > 8 {
-            true => parts(&values, output.tensor.shape()),
+            true => parts(&values, output.tensor.shape(), tolerance.gap_margin),
             false => vec![(0..values.len()).filter(|&at| values[at].is_finite()).collect()],
         };
         let moments_of = |part: &Vec<usize>| {

@@ -41,6 +41,8 @@ pub struct Tolerance {
     /// Whether the norm is taken about the mean, as for quantization's budget.
     is_centred: bool,
     pub(crate) is_quantized: bool,
+    /// Parts are judged apart at gaps this many times narrower.
+    gap_margin: f64,
 }
 
 fn limit_for(dtype: DType) -> f64 {
@@ -66,12 +68,23 @@ impl Tolerance {
             .chain([engine_type]);
         let limit =
             types.map(limit_for).fold(if is_quantized { QUANTIZED } else { FLOAT32 }, f64::max);
-        Self { limit, is_by_norm: limit > FLOAT32, is_centred: false, is_quantized }
+        Self {
+            limit,
+            is_by_norm: limit > FLOAT32,
+            is_centred: false,
+            is_quantized,
+            gap_margin: 1.0,
+        }
     }
 
     /// For the part of a quantized model that lies between two roundings.
     pub(crate) fn between_roundings(self, engine_type: DType) -> Self {
         Self { limit: (self.limit / 10.0).max(limit_for(engine_type)), ..self }
+    }
+
+    /// For inputs that stand for others, on which a narrow gap between two scales may be a wide one.
+    pub(crate) fn for_generated_inputs(self) -> Self {
+        Self { gap_margin: 2.0, ..self }
     }
 
     /// For an engine that is quantized within this budget.

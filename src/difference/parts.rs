@@ -8,8 +8,8 @@ const SIZE_GAP: f64 = 24.0;
 const CHANNEL_GAP: f64 = 8.0;
 /// Fewer elements that are not 0 do not show a channel's scale.
 const FEWEST_IN_CHANNEL: f64 = 6.0;
-/// One channel of fewer elements may be small by chance, so it takes the square of that factor.
-const FEWEST_ALONE: f64 = 16.0;
+/// Channels are not told apart if chance makes one that small more often than this.
+const BY_CHANCE: f64 = 1e-4;
 /// A channel that varies by less than this share of its size may be small by chance.
 const LEAST_VARIATION: f64 = 1e-4;
 
@@ -37,16 +37,19 @@ impl Moments {
     }
 }
 
-/// The positions of the finite elements, in parts that are not empty.
-pub(super) fn parts(values: &[f64], shape: &[usize]) -> Vec<Vec<usize>> {
+/// The positions of the finite elements, in parts that are not empty. Gaps count `margin` times as wide as they are.
+pub(super) fn parts(values: &[f64], shape: &[usize], margin: f64) -> Vec<Vec<usize>> {
     let finite = (0..values.len()).filter(|&at| values[at].is_finite()).collect();
     let (mut pending, mut whole): (Vec<Vec<usize>>, _) = (vec![finite], Vec::new());
     while let Some(part) = pending.pop() {
         // Probabilities have one scale, however small most of them are.
         let are_probabilities = part.iter().all(|&at| (0.0..=1.0).contains(&values[at]));
         let by_channel =
-            || (0..shape.len()).find_map(|axis| by_channel(values, &part, shape, axis));
-        match (!are_probabilities).then(|| by_size(values, &part).or_else(by_channel)).flatten() {
+            || (0..shape.len()).find_map(|axis| by_channel(values, &part, (shape, axis), margin));
+        match (!are_probabilities)
+            .then(|| by_size(values, &part, margin).or_else(by_channel))
+            .flatten()
+        {
             Some((small, large)) => pending.extend([small, large]),
             None => whole.extend((!part.is_empty()).then_some(part)),
         }
@@ -57,7 +60,7 @@ pub(super) fn parts(values: &[f64], shape: &[usize]) -> Vec<Vec<usize>> {
 type Halves = (Vec<usize>, Vec<usize>);
 
 /// Splits at the lowest gap in the sizes. Zeros stay with the smallest values.
-fn by_size(values: &[f64], part: &[usize]) -> Option<Halves> {
+fn by_size(values: &[f64], part: &[usize], margin: f64) -> Option<Halves> {
     // The least and the greatest size for each exponent. A gap is wider than one.
     let mut binades = vec![[f64::INFINITY, 0.0]; 1 << 11];
     for size in part.iter().map(|&at| values[at].abs()).filter(|&size| size > 0.0) {
@@ -65,9 +68,9 @@ fn by_size(values: &[f64], part: &[usize]) -> Option<Halves> {
         (*least, *greatest) = (least.min(size), size.max(*greatest));
     }
     binades.retain(|[_, greatest]| *greatest > 0.0);
-    let runs = binades.chunk_by(|below, above| above[0] < LARGE.max(below[1] * SIZE_GAP));
+    let runs = binades.chunk_by(|below, above| above[0] * margin < LARGE.max(below[1] * SIZE_GAP));
     // Values of all sizes leave a gap near 0 by chance.
-    let is_narrow = |run: &&[[f64; 2]]| run[run.len() - 1][1] <= run[0][0] * SIZE_GAP;
+    let is_narrow = |run: &&[[f64; 2]]| run[run.len() - 1][1] <= run[0][0] * SIZE_GAP * margin;
     let least_large = runs.skip(1).find(is_narrow)?[0][0];
     let (small, large): Halves = part.iter().partition(|&&at| values[at].abs() < least_large);
     // Among a few values, one is that small by chance, unless the others are a fill.
@@ -76,7 +79,12 @@ fn by_size(values: &[f64], part: &[usize]) -> Option<Halves> {
 }
 
 /// Splits at the highest gap in the scales of the channels along an axis.
-fn by_channel(values: &[f64], part: &[usize], shape: &[usize], axis: usize) -> Option<Halves> {
+fn by_channel(
+    values: &[f64],
+    part: &[usize],
+    (shape, axis): (&[usize], usize),
+    margin: f64,
+) -> Option<Halves> {
     let (length, step) = (shape[axis], shape[axis + 1..].iter().product::<usize>());
     if length < 2 || (values.len() as f64) < length as f64 * FEWEST_IN_CHANNEL {
         return None;
@@ -90,11 +98,20 @@ fn by_channel(values: &[f64], part: &[usize], shape: &[usize], axis: usize) -> O
     };
     let mut known: Vec<_> = channels.iter().copied().filter(shows_scale).collect();
     known.sort_by(|a, b| b.size().total_cmp(&a.size()));
+    // After a rectifier, half of all elements are small, and among a few rows so is a whole channel.
+    let is_by_chance = |small: &[Moments]| {
+        let sizes =
+            part.iter().filter(|&&at| channels[at / step % length].size() > small[0].size());
+        let sizes = sizes.map(|&at| values[at].abs()).filter(|&size| size > 0.0);
+        let as_small = sizes.clone().filter(|&size| size <= 2.0 * small[0].size()).count();
+        let share = as_small as f64 / sizes.count() as f64;
+        length as f64 * share.powf(small.iter().map(|channel| channel.count()).sum()) > BY_CHANCE
+    };
     let is_gap = |&at: &usize| {
-        let (large, small) = (known[at - 1], known[at]);
-        let is_by_chance = at + 1 == known.len() && small.count() < FEWEST_ALONE;
-        let gap = if is_by_chance { CHANNEL_GAP * CHANNEL_GAP } else { CHANNEL_GAP };
-        large.size() >= small.size() * gap && large.spread() >= small.spread() * gap
+        let (large, small, gap) = (known[at - 1], known[at], CHANNEL_GAP / margin);
+        large.size() >= small.size() * gap
+            && large.spread() >= small.spread() * gap
+            && !is_by_chance(&known[at..])
     };
     let largest_small = known[(1..known.len()).find(is_gap)?].size();
     // A channel of a few or of equal values goes with the small ones only if some of those are its size.

@@ -104,3 +104,20 @@ fn a_few_classes_of_an_argmax_may_differ() {
     assert_eq!([of(5, Ties::Replace), of(5, Ties::None)], [0.0, f64::INFINITY]);
     assert!(of(100, Ties::Replace) > 0.05);
 }
+
+#[test]
+fn a_rectified_channel_of_a_few_rows_is_small_by_chance() {
+    // Half of all elements are tiny, and so is all of the first channel, whose elements are off by half.
+    let error_of = |rows: usize| {
+        let rectified = |first: f32| {
+            let value = |at: usize| match (at / 32, at % 32) {
+                (row, 0) => first * (1 + row % 5) as f32,
+                (row, channel) if (row + channel) % 2 == 0 => 1e-3,
+                _ => 1.0 + (at % 7) as f32,
+            };
+            [Tensor::new(&[rows, 32], (0..rows * 32).map(value).collect())]
+        };
+        error(&rectified(1.5e-3), &rectified(1e-3), Ties::None, usize::MAX)
+    };
+    assert!(error_of(8) < 1e-3 && error_of(40) > 0.4);
+}

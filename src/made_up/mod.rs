@@ -84,12 +84,12 @@ impl<'g> Generator<'g> {
         }
     }
 
-    /// For a model in a reduced precision: the inputs stay within these ranges, and images are smooth.
+    /// For a model in a reduced precision: the inputs stay within these ranges, and images resemble photos.
     pub(crate) fn for_reduced(
         mut self,
         assumptions: impl IntoIterator<Item = &'g Assumptions>,
     ) -> Self {
-        (self.assumptions, self.uses.has_smooth_images) = (assumptions.into_iter().collect(), true);
+        (self.assumptions, self.uses.has_pictures) = (assumptions.into_iter().collect(), true);
         self
     }
 

@@ -42,6 +42,9 @@ const LARGEST_INTEGER: i64 = 100;
 pub(super) const MOST_SETTINGS: usize = 4;
 const MOST_COLOURS: usize = 4;
 
+const ELLIPSES: usize = 150;
+const GRAIN: f32 = 0.06;
+
 /// How varied the values are. A model may reject the first ones, or give NaN for them.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Style {
@@ -68,7 +71,7 @@ pub(crate) struct Uses {
     trusted: HashSet<ValueId>,
     /// ONNX Runtime may crash on an integer division by zero.
     divides: bool,
-    pub has_smooth_images: bool,
+    pub has_pictures: bool,
 }
 
 pub(crate) fn uses(model: &Model) -> Uses {
@@ -120,7 +123,7 @@ pub(crate) fn uses(model: &Model) -> Uses {
     Uses {
         tables,
         trusted,
-        has_smooth_images: false,
+        has_pictures: false,
         divides: nodes().any(|node| matches!(&*node.kind.key(), "Div" | "Mod")),
     }
 }
@@ -138,31 +141,25 @@ fn padding_mask(shape: &[usize], rng: &mut fastrand::Rng) -> Vec<i64> {
     kept.flat_map(|kept| (0..width).map(move |place| i64::from(place < kept))).collect()
 }
 
-/// A plane with as much detail at each scale, as a photo has. White noise drives a trained network far
+/// The planes of one image: ever smaller ellipses that overlap, as a photo's objects do, and a little grain. In
+/// their flat colours rounding errors do not average out, and white noise would drive a trained network far
 /// beyond its usual values. From 0 to 1 is a usual range for an image whether it is normalized or not.
-fn clouds([height, width]: [usize; 2], rng: &mut fastrand::Rng) -> Vec<f32> {
-    let (mut plane, octaves) = (vec![0f32; height * width], height.max(width).ilog2().max(1));
-    for octave in 0..octaves {
-        let columns = (width >> octave) + 2;
-        let grid: Vec<_> =
-            (0..((height >> octave) + 2) * columns).map(|_| rng.f32() * 2.0 - 1.0).collect();
-        let place = |at: usize| (at >> octave, (at % (1 << octave)) as f32 / (1 << octave) as f32);
-        for (y, row) in plane.chunks_mut(width).enumerate() {
-            let (top, down) = place(y);
-            for (x, value) in row.iter_mut().enumerate() {
-                let (left, right) = place(x);
-                let along = |row: usize| {
-                    grid[row * columns + left] * (1.0 - right)
-                        + grid[row * columns + left + 1] * right
-                };
-                *value += along(top) * (1.0 - down) + along(top + 1) * down;
+fn picture(planes: usize, [height, width]: [usize; 2], rng: &mut fastrand::Rng) -> Vec<f32> {
+    let mut image = vec![0.5; planes * height * width];
+    for number in 1..=ELLIPSES {
+        let (radius, stretch) = (0.5 / (number as f32).powf(0.6), 0.5 + rng.f32());
+        let (centre_x, centre_y, grey) = (rng.f32(), rng.f32(), rng.f32());
+        for plane in image.chunks_mut(height * width) {
+            let colour = 0.7 * grey + 0.3 * rng.f32();
+            for (y, row) in plane.chunks_mut(width).enumerate() {
+                let down = ((y as f32 + 0.5) / height as f32 - centre_y) * stretch;
+                let half = (radius * radius - down * down).max(0.0).sqrt() * stretch;
+                let column = |x: f32| (x.clamp(0.0, 1.0) * width as f32).round() as usize;
+                row[column(centre_x - half)..column(centre_x + half)].fill(colour);
             }
         }
     }
-    plane
-        .into_iter()
-        .map(|sum| (0.5 + sum / (octaves as f32).sqrt() / 2.0).clamp(0.0, 1.0))
-        .collect()
+    image.iter().map(|value| value * (1.0 - GRAIN) + rng.f32() * GRAIN).collect()
 }
 
 impl Uses {
@@ -224,12 +221,12 @@ impl Uses {
                 );
             }
             (_, None, _)
-                if let (&[_, ..=MOST_COLOURS, .., height, width], true) =
-                    (shape, self.has_smooth_images && count > 0) =>
+                if let (&[batch, ..=MOST_COLOURS, .., height, width], true) =
+                    (shape, self.has_pictures && count > 0) =>
             {
-                let planes =
-                    (0..count / (height * width)).flat_map(|_| clouds([height, width], rng));
-                return Tensor::from_f32(input.dtype, shape, planes.collect());
+                let planes = count / (batch * height * width);
+                let images = (0..batch).flat_map(|_| picture(planes, [height, width], rng));
+                return Tensor::from_f32(input.dtype, shape, images.collect());
             }
             (_, Some((_, largest)), Style::SmallIntegers | Style::Typical(_))
                 if self.is_free(id, input) =>

@@ -97,6 +97,9 @@ impl Segment {
             trtforge_passes::precision::widen_other_type(&mut network, dtype);
         }
         let declined = trtforge_passes::recognise(&mut network, lowering.is_plain)?;
+        if lowering.narrows_any_node && !lowering.is_plain {
+            trtforge_passes::fold_before_rounding(&mut network)?;
+        }
         Ok(Self { network, profiles, outputs, declined })
     }
 

@@ -237,3 +237,48 @@ fn float32_sums_are_asked_for_and_cost_no_kernel() {
     assert_eq!((&asked.0, &asked.1), (&fast.0, &fast.1));
     assert!(asked.2 > fast.2);
 }
+
+#[test]
+fn a_comparison_keeps_its_digits_unless_it_masks_scores() {
+    let share = |rest: &[&str]| {
+        let nodes = [&["a = MatMul x w", "g = Greater a 0"], rest].concat();
+        let folder = Folder::with(&weighted(&nodes));
+        report(&folder, "fp16")["product_flops"]["in_16_bits"].as_f64().unwrap()
+    };
+    assert!(share(&["m = Where g x -1e9", "y = Softmax m"]) > 0.0);
+    assert_eq!(share(&["y = Where g x -1e9"]), 0.0);
+    // What may be large is not a mask's fill.
+    assert_eq!(share(&["l = Log x", "m = Where g l 0", "y = Softmax m"]), 0.0);
+}
+
+#[test]
+fn a_softmax_of_large_scores_keeps_their_digits_whatever_makes_them_large() {
+    let stdout = |nodes: &[&str]| {
+        Folder::with(&weighted(nodes)).run("check model.onnx --precision bf16").succeeds().stdout
+    };
+    let large = ["t = Tanh x", "a = MatMul t w", "b = Mul a 4", "e = Exp b", "y = Softmax e"];
+    assert!(stdout(&large).contains("steep function"));
+    let masked =
+        ["t = Tanh x", "a = MatMul t w", "g = Less x 0", "m = Where g a -1e9", "y = Softmax m"];
+    assert!(!stdout(&masked).contains("steep function"));
+}
+
+#[test]
+fn a_batch_normalization_is_folded_before_it_is_rounded() {
+    let by_channel = |values: [f32; 2]| Tensor::new(&[1, 2, 1, 1], values.into());
+    // The first channel's mean cancels, and the second channel is dead.
+    let model =
+        Onnx::new("1 1 4 4", &["c = Conv x w bias", "s = Mul c factors", "y = Add s terms"])
+            .constant("w", Tensor::new(&[2, 1, 1, 1], vec![0.7f32, 0.3]))
+            .constant("bias", Tensor::vector(vec![60.01f32, 0.0]))
+            .constant("factors", by_channel([1.3, 1e-9]))
+            .constant("terms", by_channel([-78.0, 0.5]));
+    let folder = Folder::with(&model);
+    folder.input("x", &scaled(&[1, 1, 4, 4], 1, 1.0));
+    assert_eq!(checked_share(&folder, "fp16"), 1.0);
+    let layers = |options: &str| {
+        folder.run(&format!("check model.onnx --layers --precision {options}")).succeeds().stdout
+    };
+    assert!(!layers("fp16").contains("ElementWise"));
+    assert!(layers("fp16 --fp32-node s").contains("ElementWise(Prod)"));
+}

@@ -18,6 +18,7 @@ mod scales;
 mod unbiased;
 
 pub(crate) use heads::Heads;
+pub(crate) use scales::into_convolution;
 use trtforge_layers::Network;
 
 use crate::Options;
@@ -32,7 +33,7 @@ pub(crate) fn rules(network: &Network, options: &Options) -> Vec<Rule<'static>> 
         broadcasts::delay(),
         attention::mask_as_logarithm(),
         scales::join_biases(),
-        scales::into_convolution(),
+        into_convolution(false),
         scales::into_quantized_kernel(),
         scales::into_matmul(),
         unbiased::biases_from_normalization(),

@@ -96,14 +96,15 @@ fn scaled_bias(b: &Builder, bias: Option<Tensor>, factors: &Value) -> Result<Opt
     bias.map(|bias| finite_bias(&b.mul(Value::from(bias), factors)?)).transpose()
 }
 
-pub(super) fn into_convolution() -> Rule<'static> {
+/// `will_narrow` says that float32 layers have yet to get their 16-bit types.
+pub(crate) fn into_convolution(will_narrow: bool) -> Rule<'static> {
     vars!(x, numbers);
     let convolved =
         || x.is(layer!(Convolution(trtforge_layers::Convolution { kernel: Some(_), .. })));
     let pattern = (convolved() * constant(numbers)) | (convolved() + constant(numbers));
     rule("fold a constant into a convolution", pattern, move |m, b| {
         // The builder may also take more memory for it.
-        require!(m[x].dtype().bits() == 16, "in float32 that spares no kernel");
+        require!(will_narrow || m[x].dtype().bits() == 16, "in float32 that spares no kernel");
         let layer = m.layer_of(x);
         require!(layer.inputs.len() == 1, "its bias is computed");
         let (mut convolution, numbers) = by_channel(m, b, x, numbers)?;

@@ -22,6 +22,8 @@ pub use other_type::widen_other_type;
 pub use plan::{KeptTypes, TypePlan};
 pub use report::Report;
 
+/// The least that masks are filled with.
+pub const MASK_FILL: f64 = 1e4;
 /// What a model's float inputs are taken to stay within, without samples. It covers
 /// pixels from 0 to 255.
 const INPUT_BOUND: f64 = 256.0;
@@ -68,8 +70,9 @@ pub struct Samples {
     pub inputs: HashMap<String, f32>,
     /// By [`Samples::key`].
     pub layers: HashMap<String, f32>,
-    /// The same, with the generated inputs that are far larger or smaller than 1 too.
-    pub extremes: HashMap<String, f32>,
+    /// For a softmax, by the same key, the size of the scores that take its weight. This alone includes the
+    /// generated inputs that are far larger or smaller than 1.
+    pub top_scores: HashMap<String, f32>,
     /// For an attention layer, by the same key, a bound on its scores.
     pub scores: HashMap<String, f32>,
 }

@@ -11,8 +11,8 @@ use trtforge_layers::UnaryOperation::{
 use trtforge_layers::{Layer, LayerKind, Network, Origins, TensorId};
 use trtforge_tensor::DType;
 
-use crate::precision::bounds::{Sizes, is_bounded};
-use crate::precision::{Policy, Reason, Samples};
+use crate::precision::bounds::{Size, Sizes, is_bounded};
+use crate::precision::{MASK_FILL, Policy, Reason, Samples};
 
 /// Float16 rounds a larger angle by more than 0.004.
 const LARGEST_ANGLE: f64 = 16.0;
@@ -20,19 +20,13 @@ const LARGEST_ANGLE: f64 = 16.0;
 const STEEP_FROM: f64 = 0.9;
 /// An error in a score is the relative error of its weight.
 const LARGEST_SCORE_ERROR: f64 = 0.125;
-/// Scores that no normalization precedes grow with the inputs, and float16 is measured on small ones only.
-const UNMEASURED_GROWTH: f64 = 4.0;
 /// A tensor that stays above this has no small values to lose.
 const NOT_SMALL: f64 = 1.0 / 1024.0;
-/// The least that masks are filled with.
-const MASK_FILL: f64 = 1e4;
 
 struct Finder<'f> {
     network: &'f Network,
     policy: &'f Policy,
     sizes: &'f Sizes,
-    /// For each tensor, whether it comes from a matmul or a convolution.
-    follows_product: Vec<bool>,
     origins: Origins<'f>,
     /// For each tensor, whether it follows from a ranking of scores.
     is_ranked: Vec<bool>,
@@ -50,14 +44,7 @@ pub(crate) fn float32_needs(
             && layer.operands().any(|id| follows_product[id.index()]);
         (follows || ranks) && layer.kind != LayerKind::Shape
     });
-    let finder = Finder {
-        network,
-        policy,
-        sizes,
-        follows_product,
-        origins: Origins::of(network),
-        is_ranked,
-    };
+    let finder = Finder { network, policy, sizes, origins: Origins::of(network), is_ranked };
     let is_counted = counted_masks(network);
     let mut needs = vec![None; network.tensors.len()];
     residual_sums(network).into_iter().for_each(|id| needs[id.index()] = Some(Reason::Residual));
@@ -148,53 +135,13 @@ impl<'f> Finder<'f> {
         )
     }
 
-    /// The largest measured value of scores, without the masks that are applied to them.
-    fn largest_score(&self, mut id: TensorId) -> Option<f64> {
-        loop {
-            let layer = self.origins.producer(id).filter(|_| self.follows_product[id.index()])?;
-            let mut scores = self
-                .floats(&layer.inputs)
-                .into_iter()
-                .filter(|id| self.follows_product[id.index()]);
-            match (&layer.kind, scores.next(), scores.next()) {
-                (
-                    LayerKind::ElementWise(Sum) | LayerKind::Select | LayerKind::Shuffle(_),
-                    Some(only),
-                    None,
-                ) => id = only,
-                (kind, first, _) => {
-                    let before = first.and_then(|id| self.origins.producer(id));
-                    let only_scales = matches!(kind, LayerKind::ElementWise(Div | Prod))
-                        && before.is_some_and(|before| before.kind.is_product());
-                    let has_no_mask = |largest: &f64| {
-                        kind.is_product() || only_scales || *largest < MASK_FILL / 2.0
-                    };
-                    return self
-                        .policy
-                        .samples
-                        .extremes
-                        .get(&Samples::key(layer))
-                        .copied()
-                        .map(f64::from)
-                        .filter(has_no_mask);
-                }
-            }
-        }
-    }
-
     fn is_steep(&self, layer: &Layer) -> bool {
         // Such a softmax picks one of two close scores by their rounding, which few inputs show.
-        if let (LayerKind::SoftMax { .. }, &[Some(scores)]) = (&layer.kind, &layer.inputs[..]) {
+        if matches!(layer.kind, LayerKind::SoftMax { .. }) {
             let digits = if self.policy.dtype == DType::Float16 { 11 } else { 8 };
-            let allowed = match self.sizes[scores].depth {
-                Some(_) if self.policy.dtype == DType::Float16 => {
-                    LARGEST_SCORE_ERROR / UNMEASURED_GROWTH
-                }
-                _ => LARGEST_SCORE_ERROR,
-            };
-            return self
-                .largest_score(scores)
-                .is_some_and(|largest| largest * 0.5f64.powi(digits) > allowed);
+            let top = self.policy.samples.top_scores.get(&Samples::key(layer));
+            return top
+                .is_some_and(|&top| f64::from(top) * 0.5f64.powi(digits) > LARGEST_SCORE_ERROR);
         }
         let (LayerKind::Unary(function), &[Some(x)]) = (&layer.kind, &layer.inputs[..]) else {
             return false;
@@ -244,13 +191,21 @@ impl<'f> Finder<'f> {
             })
             .collect();
         // A key that barely enters an attention's mask has little weight either way.
-        let is_fill =
-            |id: TensorId| !self.follows_product[id.index()] && self.sizes[id].usual >= MASK_FILL;
-        let masks = self.network.layers.iter().filter_map(|layer| match layer.kind {
-            Select if layer.operands().skip(1).any(is_fill) => layer.inputs[0],
+        let of_attentions = self.network.layers.iter().filter_map(|layer| match layer.kind {
             Attention { .. } => layer.inputs.get(3).copied()?,
             _ => None,
         });
+        let is_weighed = before_softmax(self.network, of_attentions.clone());
+        let is_fill = |id: TensorId| {
+            let Size { low, high, .. } = self.sizes[id];
+            low.max(-high) >= MASK_FILL
+        };
+        let fills = self.network.layers.iter().filter(|layer| {
+            layer.kind == Select
+                && is_weighed[layer.outputs[0].index()]
+                && layer.operands().skip(1).any(is_fill)
+        });
+        let masks = of_attentions.chain(fills.filter_map(|layer| layer.inputs[0]));
         let is_mask = self.network.upstream(masks, |layer| {
             layer.operands().filter(|&id| self.network[id].dtype == DType::Bool).collect()
         });
@@ -350,9 +305,14 @@ fn residual_sums(network: &Network) -> Vec<TensorId> {
 /// Marks the tensors between a softmax, whole or in pieces, and the matmuls, convolutions or attentions
 /// before it.
 pub(crate) fn scores(network: &Network) -> Vec<bool> {
+    before_softmax(network, [])
+}
+
+/// The same, and what leads to these masks of attention layers.
+fn before_softmax(network: &Network, masks: impl IntoIterator<Item = TensorId>) -> Vec<bool> {
     let is_softmax =
         |layer: &&Layer| matches!(layer.kind, LayerKind::SoftMax { .. } | LayerKind::Unary(Exp));
-    let seeds = network.layers.iter().filter(is_softmax).flat_map(Layer::operands);
+    let seeds = network.layers.iter().filter(is_softmax).flat_map(Layer::operands).chain(masks);
     network.upstream(seeds, |layer| {
         layer.operands().filter(|_| !layer.kind.is_product() && !is_bounded(&layer.kind)).collect()
     })

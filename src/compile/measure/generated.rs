@@ -14,13 +14,14 @@ use crate::{Error, Result};
 /// Sets of generated inputs are added while their work stays within this. So a large model gets one, and a
 /// small one up to `MOST_SETS`.
 const GENERATED_WORK: usize = 1 << 24;
-const MOST_SETS: usize = 32;
+const MOST_SETS: usize = 64;
 /// The batch and the tokens of each set. The last goes for all further ones.
 const SMALL_SIZES: [(i64, i64); 4] = [(1, 16), (2, 16), (4, 24), (32, 32)];
 /// What float inputs are multiplied by in turn. Digits that suffice near 1 may not for larger values.
 const MAGNITUDES: [f32; 8] = [1.0, 3.0, 1.0, 12.0, 40.0, 0.125, 100.0, 2.0];
-/// In float16, the bounds look after larger inputs. Bfloat16 assumes nothing of their size.
-const LARGEST_IN_FLOAT16: f32 = 12.0;
+/// Float16's digits suffice for all but the largest, which saturate a trained model. Those wait until after this
+/// many sets, so they reach only a model so small that float32 costs it no time.
+const LARGEST_AT_FIRST: (f32, usize) = (12.0, 24);
 /// A signal may have to be this long.
 const LARGER_SIZES: [i64; 2] = [256, 4096];
 
@@ -29,8 +30,7 @@ impl Trials<'_> {
     /// Returns why it accepts none, if so.
     pub fn generate(&mut self, policy: &mut precision::Policy) -> Result<Option<String>> {
         let assumptions = &policy.declared_ranges();
-        let largest =
-            if policy.dtype == DType::Float16 { LARGEST_IN_FLOAT16 } else { f32::INFINITY };
+        let is_float16 = policy.dtype == DType::Float16;
         policy.samples.are_generated = true;
         let runs = RefCell::new(Vec::new());
         let mut run = |inputs: &[Tensor]| {
@@ -63,7 +63,10 @@ impl Trials<'_> {
             if accepted.is_empty() && tried.replace(corner) == Some(corner) {
                 continue;
             }
-            self.magnitude.set(MAGNITUDES[accepted.len() % MAGNITUDES.len()].min(largest));
+            let (magnitude, (largest, sets)) =
+                (MAGNITUDES[accepted.len() % MAGNITUDES.len()], LARGEST_AT_FIRST);
+            let waits = is_float16 && accepted.len() < sets;
+            self.magnitude.set(if waits { magnitude.min(largest) } else { magnitude });
             generator.magnitude = self.magnitude.get();
             match generator.at(corner) {
                 Some(Generated::Accepted { inputs, outputs }) => {

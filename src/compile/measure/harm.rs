@@ -15,12 +15,14 @@ fn pieces(run: Range<usize>, most: usize) -> impl Iterator<Item = Range<usize>> 
 }
 
 /// The harm of each of `count` layers, which are measured in runs: `first` of them, and then pieces of the
-/// worst, until `most_trials` are spent. Layers that were only measured together share their harm equally.
+/// worst, until `most_trials` are spent. Layers that were only measured together share their harm equally, or
+/// those among them do that `is_likely` picks.
 ///
 /// `measure` gives the squared error that each run causes when it alone is rounded. It gets them in order.
 pub(crate) fn harms(
     count: usize,
     [first, most_trials]: [usize; 2],
+    is_likely: impl Fn(usize) -> bool,
     mut measure: impl FnMut(&[Range<usize>]) -> Result<Vec<f64>>,
 ) -> Result<Vec<f64>> {
     let (mut next, mut known, mut trials): (Vec<_>, _, _) =
@@ -42,7 +44,11 @@ pub(crate) fn harms(
         next.sort_by_key(|run| run.start);
     }
     let mut each = vec![0.0; count];
-    known.into_iter().for_each(|(run, harm)| each[run.clone()].fill(harm / run.len() as f64));
+    for (run, harm) in known {
+        let has_likely = run.clone().any(&is_likely);
+        let sharing = Vec::from_iter(run.filter(|&at| is_likely(at) || !has_likely));
+        sharing.iter().for_each(|&at| each[at] = harm / sharing.len() as f64);
+    }
     Ok(each)
 }
 
@@ -66,12 +72,23 @@ mod tests {
     #[test]
     fn a_few_harmful_layers_are_found_among_thousands() {
         let (harm, mut trials) = (|at: usize| if [17, 2900].contains(&at) { 1.0 } else { 1e-7 }, 0);
-        let found = harms(4000, [8, 64], |runs| {
-            trials += runs.len();
-            Ok(runs.iter().map(|run| run.clone().map(harm).sum()).collect())
-        });
+        let found = harms(
+            4000,
+            [8, 64],
+            |_| true,
+            |runs| {
+                trials += runs.len();
+                Ok(runs.iter().map(|run| run.clone().map(harm).sum()).collect())
+            },
+        );
         let found = found.unwrap();
         assert_eq!((0..4000).filter(|&at| found[at] > 0.1).collect::<Vec<_>>(), [17, 2900]);
         assert!(trials <= 64);
+    }
+
+    #[test]
+    fn the_likely_layers_of_a_run_bear_its_harm() {
+        let found = harms(8, [2, 2], |at| [1, 2].contains(&at), |_| Ok(vec![6.0, 8.0]));
+        assert_eq!(found.unwrap(), [0.0, 3.0, 3.0, 0.0, 2.0, 2.0, 2.0, 2.0]);
     }
 }

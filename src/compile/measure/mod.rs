@@ -226,6 +226,8 @@ impl Conversion<'_> {
         let mut tolerance = Tolerance::of(&Default::default(), policy.dtype);
         if settings.scheme().is_some() {
             tolerance = tolerance.with_budget(settings.max_error());
+        } else if samples.is_none() {
+            tolerance = tolerance.for_generated_inputs();
         }
         let given = samples.map_or(Vec::new(), |samples| samples.all.clone());
         let mut trials = Trials::new(self, float, tolerance, given);

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use serde::{Deserialize, Serialize};
 use trtforge_layers::{LayerKind, Network, TensorId};
-use trtforge_passes::precision::{Samples, largest_finite};
+use trtforge_passes::precision::{MASK_FILL, Samples, largest_finite};
 use trtforge_tensor::{DType, Tensor};
 
 use crate::partition::Partition;
@@ -55,6 +55,18 @@ pub(super) struct Meter<'n> {
     largest: Vec<Option<f32>>,
     /// For the queries and keys of attention layers, the largest length of one.
     lengths: HashMap<TensorId, f32>,
+    /// For what a softmax reads, its axis and the largest [`top_score`].
+    top_scores: HashMap<TensorId, (usize, f32)>,
+}
+
+/// The largest size of a row's greatest element. Rows that are wholly masked do not count.
+fn top_score(scores: &Tensor, axis: usize) -> f32 {
+    let step = scores.shape()[axis + 1..].iter().product::<usize>();
+    let values = scores.to_f32();
+    let tops = values.chunks((scores.shape()[axis] * step).max(1)).flat_map(|block| {
+        (0..step).map(move |at| block[at..].iter().step_by(step).fold(f32::MIN, |a, &b| a.max(b)))
+    });
+    tops.filter(|&top| f64::from(top) > -MASK_FILL / 2.0).map(f32::abs).fold(0.0, f32::max)
 }
 
 impl<'n> Meter<'n> {
@@ -65,8 +77,13 @@ impl<'n> Meter<'n> {
             .flat_map(|layer| layer.outputs.clone());
         let attentions = layers().filter(|layer| matches!(layer.kind, LayerKind::Attention { .. }));
         let lengths = attentions.flat_map(|layer| layer.operands().take(2)).map(|id| (id, 0.0));
+        let top_scores = layers().filter_map(|layer| match layer.kind {
+            LayerKind::SoftMax { axis } => Some((layer.inputs[0]?, (axis, 0.0))),
+            _ => None,
+        });
         Self {
             network,
+            top_scores: top_scores.collect(),
             constants: constants.collect(),
             largest: vec![None; network.tensors.len()],
             lengths: lengths.collect(),
@@ -77,6 +94,9 @@ impl<'n> Meter<'n> {
         if !self.constants.contains(&id) {
             let largest = self.largest[id.index()].get_or_insert(0.0);
             *largest = largest.max(largest_finite(tensor));
+        }
+        if let Some((axis, top)) = self.top_scores.get_mut(&id) {
+            *top = top.max(top_score(tensor, *axis));
         }
         if let Some(longest) = self.lengths.get_mut(&id) {
             let length = |row: &[f32]| row.iter().map(|x| x * x).sum::<f32>().sqrt();
@@ -104,8 +124,10 @@ impl<'n> Meter<'n> {
         for layer in self.network.layers.iter().filter(|layer| !layer.inputs.is_empty()) {
             let key = Samples::key(layer);
             for id in &layer.outputs {
-                record(&mut samples.extremes, &key, self.largest[id.index()]);
                 record(&mut samples.layers, &key, self.largest[id.index()].filter(|_| is_usual));
+            }
+            if let (LayerKind::SoftMax { .. }, Some(id)) = (&layer.kind, layer.inputs[0]) {
+                record(&mut samples.top_scores, &key, Some(self.top_scores[&id].1));
             }
             if is_usual && matches!(layer.kind, LayerKind::Attention { .. }) {
                 let bound = layer.operands().take(2).map(|id| self.lengths[&id]).product();

@@ -15,6 +15,7 @@ const OF_SAMPLES: f64 = 0.8;
 const OF_ONE_SET: f64 = 0.6;
 const OF_SEVERAL_SETS: f64 = 0.4;
 /// After an error beyond the limit on generated inputs, up to this cost is spent to bring the error down to this share.
+/// What is left then is spread over all layers, so a large model need only come within `OF_SAMPLES`.
 const COST_FOR_AIM: f64 = 0.08;
 const AIM: f64 = 0.1;
 /// The work to spend on one search for the nodes at fault, and the trials that it then takes.
@@ -75,12 +76,15 @@ impl Widener<'_> {
     fn errors(&self, widened: &HashSet<String>, samples: &[usize]) -> Result<Vec<f64>> {
         let reduced =
             self.finished(&self.varied(|types, network| types.widened(network, widened)))?;
-        samples.iter().map(|&at| self.trials.errors(&reduced, at).map(worst)).collect()
+        let errors = samples.iter().map(|&at| self.trials.errors(&reduced, at).map(worst));
+        let errors: Vec<_> = errors.collect::<Result<_>>()?;
+        tracing::debug!(widened = widened.len(), error = worst(errors.clone()), "check of 16 bits");
+        Ok(errors)
     }
 
     /// The nodes to keep in float32, and the worst error of a sample that is then left.
     pub fn run(&self) -> Result<(HashSet<String>, f64)> {
-        let (share, budget) = match self.samples.len() {
+        let (mut share, budget) = match self.samples.len() {
             _ if !self.trials.are_generated => (OF_SAMPLES, 0.0),
             1 => (OF_ONE_SET, COST_FOR_AIM),
             _ => (OF_SEVERAL_SETS, COST_FOR_AIM),
@@ -91,7 +95,6 @@ impl Widener<'_> {
             let pairs = self.samples.iter().copied().zip(errors);
             let (sample, error) =
                 pairs.max_by(|a, b| a.1.total_cmp(&b.1)).expect("there is a sample");
-            tracing::debug!(widened = widened.len(), error, "check of 16 bits");
             if error <= limit * share {
                 return Ok((widened, error));
             }
@@ -124,6 +127,9 @@ impl Widener<'_> {
             };
             // A model that has proved sensitive may be more so on real inputs, so what is cheap is widened too.
             let least = if error > limit { cheap(&suspects, limit * AIM, budget) } else { 1 };
+            if error > limit && self.samples.len() == 1 {
+                share = OF_SAMPLES;
+            }
             let mut is_enough =
                 |count| Ok(worst(self.errors(&with(count), &failed)?) <= limit * share);
             let count = match is_enough(least)? {
@@ -147,7 +153,12 @@ impl Widener<'_> {
             self.narrow_nodes(&self.varied(|types, network| types.widened(network, widened)));
         let most_trials = (SEARCH_WORK / self.trials.work()).clamp(TRIALS[0], TRIALS[1]);
         let mut phase = self.trials.phase("Finding the layers that need float32", most_trials);
-        let harms = harms(nodes.len(), [FIRST_RUNS, most_trials], |runs| {
+        // A product rounds the most, and widening it widens the layers that follow it.
+        let layers = self.trials.float.segments.iter().flat_map(|segment| &segment.network.layers);
+        let products: HashSet<_> =
+            layers.filter(|layer| layer.kind.is_product()).map(|layer| &*layer.source).collect();
+        let is_product = |at: usize| products.contains(nodes[at]);
+        let harms = harms(nodes.len(), [FIRST_RUNS, most_trials], is_product, |runs| {
             let harm = |run: &std::ops::Range<usize>| {
                 let narrow = nodes[run.clone()].iter().copied().collect();
                 let reduced =

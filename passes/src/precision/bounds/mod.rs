@@ -40,6 +40,8 @@ pub(crate) struct Size {
     pub bound: f64,
     /// No element is less.
     pub low: f64,
+    /// No element is greater.
+    pub high: f64,
     /// The estimated root mean square.
     pub usual: f64,
     /// The estimated root mean square of the largest channel.
@@ -65,6 +67,7 @@ impl Size {
         Self {
             bound: envelope.cells.iter().map(|cell| cell.bound()).fold(0.0, f64::max),
             low: envelope.cells.iter().map(|cell| cell.low).fold(f64::INFINITY, f64::min),
+            high: envelope.cells.iter().map(|cell| cell.high).fold(f64::NEG_INFINITY, f64::max),
             usual: (squares().sum::<f64>() / envelope.cells.len() as f64).sqrt(),
             usual_peak: squares().fold(0.0, f64::max).sqrt(),
             depth: *depth,
