@@ -84,7 +84,7 @@ impl Tolerance {
 
     /// For inputs that stand for others, on which a narrow gap between two scales may be a wide one.
     pub(crate) fn for_generated_inputs(self) -> Self {
-        Self { gap_margin: 2.0, ..self }
+        Self { gap_margin: 3.0, ..self }
     }
 
     /// For an engine that is quantized within this budget.

@@ -258,6 +258,16 @@ fn a_softmax_of_large_scores_keeps_their_digits_whatever_makes_them_large() {
     };
     let large = ["t = Tanh x", "a = MatMul t w", "b = Mul a 4", "e = Exp b", "y = Softmax e"];
     assert!(stdout(&large).contains("steep function"));
+    // These are as low as a mask's fill, and no mask is applied to them.
+    let low = [
+        "t = Tanh x",
+        "a = MatMul t w",
+        "s = Sigmoid a",
+        "e = Exp s",
+        "b = Mul e -1e4",
+        "y = Softmax b",
+    ];
+    assert!(stdout(&low).contains("steep function"));
     let masked =
         ["t = Tanh x", "a = MatMul t w", "g = Less x 0", "m = Where g a -1e9", "y = Softmax m"];
     assert!(!stdout(&masked).contains("steep function"));
@@ -281,4 +291,16 @@ fn a_batch_normalization_is_folded_before_it_is_rounded() {
     };
     assert!(!layers("fp16").contains("ElementWise"));
     assert!(layers("fp16 --fp32-node s").contains("ElementWise(Prod)"));
+}
+
+#[test]
+fn a_search_for_the_nearest_code_keeps_only_its_own_matmul_in_float32() {
+    let distances = ["s = Mul a a", "n = ReduceSum s last", "p = MatMul a codes", "d = Sub n p"];
+    let nodes = [&["a = MatMul x w"], &distances[..], &["y = ArgMin d"]].concat();
+    let model = weighted(&nodes)
+        .attribute(5, int_attribute("axis", 1))
+        .constant("last", Tensor::vector(vec![1i64]))
+        .constant("codes", scaled(&[8, 8], 2, 1.0));
+    let flops = &report(&Folder::with(&model), "fp16")["product_flops"];
+    assert_eq!(flops["in_16_bits"].as_f64().unwrap() * 2.0, flops["all"].as_f64().unwrap());
 }

@@ -234,7 +234,7 @@ impl<'f> Finder<'f> {
     }
 
     /// Scores that are ranked or select rows, and coordinates. Those that nearly tie change places with any
-    /// rounding, so only their last matmul or convolution is kept.
+    /// rounding, so only their last matmul or convolution is kept, or the squares that a distance sums.
     fn ranked(&self, is_counted: &[bool]) -> Vec<bool> {
         use LayerKind::*;
         let needed = |layer: &'f Layer| match layer.kind {
@@ -247,7 +247,7 @@ impl<'f> Finder<'f> {
             GridSample { .. } => &layer.inputs[1..],
             _ => &[],
         };
-        self.reach(needed, |layer| !layer.kind.is_product())
+        self.reach(needed, |layer| !layer.kind.is_product() && !is_square(layer))
     }
 
     /// An integer is right only if all that it is computed from is exact. That leaves out 8-bit codes and

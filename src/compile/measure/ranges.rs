@@ -3,6 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use serde::{Deserialize, Serialize};
+use trtforge_layers::ElementWiseOperation::{Min, Sub, Sum};
 use trtforge_layers::{LayerKind, Network, TensorId};
 use trtforge_passes::precision::{MASK_FILL, Samples, largest_finite};
 use trtforge_tensor::{DType, Tensor};
@@ -57,16 +58,19 @@ pub(super) struct Meter<'n> {
     lengths: HashMap<TensorId, f32>,
     /// For what a softmax reads, its axis and the largest [`top_score`].
     top_scores: HashMap<TensorId, (usize, f32)>,
+    /// For each tensor, whether a mask may have entered it since the last matmul or convolution.
+    may_be_masked: Vec<bool>,
 }
 
 /// The largest size of a row's greatest element. Rows that are wholly masked do not count.
-fn top_score(scores: &Tensor, axis: usize) -> f32 {
+fn top_score(scores: &Tensor, axis: usize, may_be_masked: bool) -> f32 {
     let step = scores.shape()[axis + 1..].iter().product::<usize>();
     let values = scores.to_f32();
     let tops = values.chunks((scores.shape()[axis] * step).max(1)).flat_map(|block| {
         (0..step).map(move |at| block[at..].iter().step_by(step).fold(f32::MIN, |a, &b| a.max(b)))
     });
-    tops.filter(|&top| f64::from(top) > -MASK_FILL / 2.0).map(f32::abs).fold(0.0, f32::max)
+    let is_masked = |top: f32| may_be_masked && f64::from(top) <= -MASK_FILL / 2.0;
+    tops.filter(|&top| top > f32::MIN && !is_masked(top)).map(f32::abs).fold(0.0, f32::max)
 }
 
 impl<'n> Meter<'n> {
@@ -81,8 +85,13 @@ impl<'n> Meter<'n> {
             LayerKind::SoftMax { axis } => Some((layer.inputs[0]?, (axis, 0.0))),
             _ => None,
         });
+        let may_be_masked = network.downstream(|layer, follows| match &layer.kind {
+            LayerKind::Select | LayerKind::ElementWise(Min | Sub | Sum) => true,
+            kind => follows && !kind.is_product(),
+        });
         Self {
             network,
+            may_be_masked,
             top_scores: top_scores.collect(),
             constants: constants.collect(),
             largest: vec![None; network.tensors.len()],
@@ -96,7 +105,7 @@ impl<'n> Meter<'n> {
             *largest = largest.max(largest_finite(tensor));
         }
         if let Some((axis, top)) = self.top_scores.get_mut(&id) {
-            *top = top.max(top_score(tensor, *axis));
+            *top = top.max(top_score(tensor, *axis, self.may_be_masked[id.index()]));
         }
         if let Some(longest) = self.lengths.get_mut(&id) {
             let length = |row: &[f32]| row.iter().map(|x| x * x).sum::<f32>().sqrt();
