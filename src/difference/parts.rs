@@ -73,9 +73,11 @@ fn by_size(values: &[f64], part: &[usize], margin: f64) -> Option<Halves> {
     let is_narrow = |run: &&[[f64; 2]]| run[run.len() - 1][1] <= run[0][0] * SIZE_GAP * margin;
     let least_large = runs.skip(1).find(is_narrow)?[0][0];
     let (small, large): Halves = part.iter().partition(|&&at| values[at].abs() < least_large);
-    // Among a few values, one is that small by chance, unless the others are a fill.
+    // Among a few values, one is that small by chance, and more are below a narrower gap. Not so beside a fill.
     let is_fill = large.iter().all(|&at| values[at].abs() <= 2.0 * least_large);
-    (is_fill || small.iter().filter(|&&at| values[at] != 0.0).count() > 1).then_some((small, large))
+    let sizes = small.iter().map(|&at| values[at].abs()).filter(|&size| size > 0.0);
+    let gap = (least_large / sizes.clone().fold(0.0, f64::max)).min(SIZE_GAP);
+    (is_fill || gap.powf(sizes.count() as f64) >= SIZE_GAP * SIZE_GAP).then_some((small, large))
 }
 
 /// Splits at the highest gap in the scales of the channels along an axis.

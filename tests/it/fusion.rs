@@ -7,7 +7,7 @@ use trtforge_formats::onnx::proto::ValueInfo;
 use trtforge_layers::{ElementWiseOperation, Layer, LayerKind};
 
 use crate::patterns::{printed, with_numbers};
-use crate::support::{Onnx, int_attribute, ints_attribute, with_dims};
+use crate::support::{Onnx, int_attribute, ints_attribute, value, with_dims};
 
 const CHANNELS: usize = 64;
 
@@ -201,8 +201,15 @@ fn a_factor_folds_into_weights_that_can_take_it() {
         ))
     };
     assert_eq!(convolution(0.5), "Cast(Float16) Convolution Cast(Float32)");
-    // These weights would be subnormal.
-    assert!(convolution(1e-4).contains("Prod"));
+    assert_eq!(convolution(1e-4), "Cast(Float16) Convolution Cast(Float32)");
+
+    // These weights would be subnormal, and no term hides that.
+    let half = |tensor: Tensor| tensor.cast(DType::Float16);
+    let mut model = Onnx::new("", &["c = Conv x w", "y = Mul c factors"])
+        .constant("w", half(small(&[2, 2, 3, 3], 1)))
+        .constant("factors", half(Tensor::new(&[2, 1, 1], vec![2f32, 1e-4])));
+    model.graph.input = vec![value("x", DType::Float16, "1 2 4 4")];
+    assert!(printed(&model.compile(&[])).contains("Prod"));
 }
 
 #[test]

@@ -289,8 +289,16 @@ fn a_batch_normalization_is_folded_before_it_is_rounded() {
     let layers = |options: &str| {
         folder.run(&format!("check model.onnx --layers --precision {options}")).succeeds().stdout
     };
-    assert!(!layers("fp16").contains("ElementWise"));
-    assert!(layers("fp16 --fp32-node s").contains("ElementWise(Prod)"));
+    assert!(!layers("fp16").contains("= ElementWise"));
+    assert!(layers("fp16 --fp32-node s").contains("= ElementWise(Prod)"));
+
+    // A channel whose folded weights underflow is an output of its own here, which the check sees.
+    let model = Onnx::new("1 1 4 4", &["c = Conv x w", "y = Mul c factors"])
+        .constant("w", Tensor::new(&[2, 1, 1, 1], vec![0.7f32, 0.3]))
+        .constant("factors", by_channel([1.3, 1e-7]));
+    let folder = Folder::with(&model);
+    folder.input("x", &scaled(&[1, 1, 4, 4], 1, 1.0));
+    checked_share(&folder, "fp16");
 }
 
 #[test]

@@ -31,6 +31,8 @@ impl Trials<'_> {
     pub fn generate(&mut self, policy: &mut precision::Policy) -> Result<Option<String>> {
         let assumptions = &policy.declared_ranges();
         let is_float16 = policy.dtype == DType::Float16;
+        // A quantization's budget is for usual inputs, so it never gets the largest.
+        let is_quantized = self.conversion.compiler.settings.scheme().is_some();
         policy.samples.are_generated = true;
         let runs = RefCell::new(Vec::new());
         let mut run = |inputs: &[Tensor]| {
@@ -65,7 +67,7 @@ impl Trials<'_> {
             }
             let (magnitude, (largest, sets)) =
                 (MAGNITUDES[accepted.len() % MAGNITUDES.len()], LARGEST_AT_FIRST);
-            let waits = is_float16 && accepted.len() < sets;
+            let waits = is_float16 && (is_quantized || accepted.len() < sets);
             self.magnitude.set(if waits { magnitude.min(largest) } else { magnitude });
             generator.magnitude = self.magnitude.get();
             match generator.at(corner) {

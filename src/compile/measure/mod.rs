@@ -17,6 +17,7 @@ use trtforge_formats::check_unchanged;
 use trtforge_layers::Target;
 use trtforge_passes::precision::{Policy, TypePlan};
 use trtforge_passes::quantization::Scheme;
+use trtforge_tensor::DType;
 
 use super::quantize::Quantization;
 use super::{Conversion, Retry};
@@ -223,7 +224,11 @@ impl Conversion<'_> {
             (tracing::debug_span!("measure").entered(), trtforge_eval::Reuse::start());
         let (settings, mut measurement) = (&self.compiler.settings, Measurement::default());
         measurement.scheme = settings.scheme();
-        let mut tolerance = Tolerance::of(&Default::default(), policy.dtype);
+        // An output in bfloat16 has its digits, whatever computes it.
+        let outputs = float.1.segments.iter().flat_map(|segment| &segment.outputs);
+        let coarsest = outputs.map(|output| output.dtype).find(|&dtype| dtype == DType::BFloat16);
+        let coarsest = coarsest.unwrap_or(policy.dtype);
+        let mut tolerance = Tolerance::of(&Default::default(), coarsest);
         if settings.scheme().is_some() {
             tolerance = tolerance.with_budget(settings.max_error());
         } else if samples.is_none() {
