@@ -108,27 +108,19 @@ impl Calibrator {
             samples.iter().map(|sample| trials.expected_on(sample)).collect::<Result<_>>()?;
         let mut phase =
             trials.phase("Measuring each layer's harm", samples.len() * count.min(TRIALS[1]));
-        harms(
-            count,
-            TRIALS,
-            |_| true,
-            |runs| {
-                let mut harms = vec![0.0; runs.len()];
-                for (sample, expected) in samples.iter().zip(&expected) {
-                    let mut checkpoint = Checkpoint::default();
-                    for (run, harm) in runs.iter().zip(&mut harms) {
-                        let outputs =
-                            self.simulate(trials, sample, run.clone(), &mut checkpoint)?;
-                        *harm += expected
-                            .errors(&outputs)
-                            .iter()
-                            .map(|error| error * error)
-                            .sum::<f64>();
-                        phase.advance()?;
-                    }
+        let measure = |runs: &[Range<usize>]| {
+            let mut harms = vec![0.0; runs.len()];
+            for (sample, expected) in samples.iter().zip(&expected) {
+                let mut checkpoint = Checkpoint::default();
+                for (run, harm) in runs.iter().zip(&mut harms) {
+                    let outputs = self.simulate(trials, sample, run.clone(), &mut checkpoint)?;
+                    *harm +=
+                        expected.errors(&outputs).iter().map(|error| error * error).sum::<f64>();
+                    phase.advance()?;
                 }
-                Ok(harms)
-            },
-        )
+            }
+            Ok(harms)
+        };
+        harms(count, TRIALS, |_| true, measure)
     }
 }
