@@ -56,8 +56,8 @@ pub(super) struct Meter<'n> {
     largest: Vec<Option<f32>>,
     /// For the queries and keys of attention layers, the largest length of one.
     lengths: HashMap<TensorId, f32>,
-    /// For what a softmax reads, its axis and the largest [`top_score`].
-    top_scores: HashMap<TensorId, (usize, f32)>,
+    /// For what softmaxes read, the largest [`top_score`] along each of their axes.
+    top_scores: HashMap<TensorId, HashMap<usize, f32>>,
     /// For each tensor, whether a mask may have entered it since the last matmul or convolution.
     may_be_masked: Vec<bool>,
 }
@@ -81,10 +81,12 @@ impl<'n> Meter<'n> {
             .flat_map(|layer| layer.outputs.clone());
         let attentions = layers().filter(|layer| matches!(layer.kind, LayerKind::Attention { .. }));
         let lengths = attentions.flat_map(|layer| layer.operands().take(2)).map(|id| (id, 0.0));
-        let top_scores = layers().filter_map(|layer| match layer.kind {
-            LayerKind::SoftMax { axis } => Some((layer.inputs[0]?, (axis, 0.0))),
-            _ => None,
-        });
+        let mut top_scores = HashMap::<_, HashMap<_, _>>::new();
+        for layer in layers() {
+            if let (LayerKind::SoftMax { axis }, &[Some(id)]) = (&layer.kind, &layer.inputs[..]) {
+                top_scores.entry(id).or_default().insert(*axis, 0.0);
+            }
+        }
         let may_be_masked = network.downstream(|layer, follows| match &layer.kind {
             LayerKind::Select | LayerKind::ElementWise(Min | Sub | Sum) => true,
             kind => follows && !kind.is_product(),
@@ -92,7 +94,7 @@ impl<'n> Meter<'n> {
         Self {
             network,
             may_be_masked,
-            top_scores: top_scores.collect(),
+            top_scores,
             constants: constants.collect(),
             largest: vec![None; network.tensors.len()],
             lengths: lengths.collect(),
@@ -104,7 +106,7 @@ impl<'n> Meter<'n> {
             let largest = self.largest[id.index()].get_or_insert(0.0);
             *largest = largest.max(largest_finite(tensor));
         }
-        if let Some((axis, top)) = self.top_scores.get_mut(&id) {
+        for (axis, top) in self.top_scores.get_mut(&id).into_iter().flatten() {
             *top = top.max(top_score(tensor, *axis, self.may_be_masked[id.index()]));
         }
         if let Some(longest) = self.lengths.get_mut(&id) {
@@ -135,8 +137,8 @@ impl<'n> Meter<'n> {
             for id in &layer.outputs {
                 record(&mut samples.layers, &key, self.largest[id.index()].filter(|_| is_usual));
             }
-            if let (LayerKind::SoftMax { .. }, Some(id)) = (&layer.kind, layer.inputs[0]) {
-                record(&mut samples.top_scores, &key, Some(self.top_scores[&id].1));
+            if let (LayerKind::SoftMax { axis }, Some(id)) = (&layer.kind, layer.inputs[0]) {
+                record(&mut samples.top_scores, &key, Some(self.top_scores[&id][axis]));
             }
             if is_usual && matches!(layer.kind, LayerKind::Attention { .. }) {
                 let bound = layer.operands().take(2).map(|id| self.lengths[&id]).product();
