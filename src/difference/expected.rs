@@ -15,6 +15,12 @@ const SMALLEST_SIZE: f64 = 1e-4;
 const FEWEST_FOR_SCALE: usize = 16;
 /// Thinning keeps every channel of a shorter axis.
 const SHORTEST_THINNED: usize = 256;
+/// A gap between two scales may be this many times wider on other inputs than on generated ones.
+const GAP_MARGIN: f64 = 3.0;
+/// A row this long, as a decoder's logits are, may be a run's whole output.
+const SHORTEST_LONE_ROW: usize = 1024;
+/// A row's mean may lie this many standard deviations from the usual one.
+const FARTHEST_MEAN: f64 = 3.0;
 
 pub(crate) struct Expected {
     pub(super) outputs: Vec<Output>,
@@ -102,16 +108,14 @@ impl Output {
             return output;
         }
         let values = output.tensor.to_f64();
+        let gap_margin = if tolerance.is_for_generated { GAP_MARGIN } else { 1.0 };
+        let has_lone_rows = whole.shape().last().is_some_and(|&row| row >= SHORTEST_LONE_ROW);
         let parts = match whole.dtype().is_float() && whole.dtype().bits() > 8 {
-            true => parts(&values, output.tensor.shape(), tolerance.gap_margin),
+            true => parts(&values, output.tensor.shape(), gap_margin),
             false => vec![(0..values.len()).filter(|&at| values[at].is_finite()).collect()],
         };
-        let moments_of = |part: &Vec<usize>| {
-            let mut moments = Moments::default();
-            part.iter().for_each(|&at| moments.add(values[at]));
-            moments
-        };
-        let moments: Vec<_> = parts.iter().map(moments_of).collect();
+        let moments_of = |part: &Vec<usize>| part.iter().map(|&at| values[at]).collect();
+        let moments: Vec<Moments> = parts.iter().map(moments_of).collect();
         let largest = moments.iter().map(|part| part.size()).fold(0.0, f64::max);
         let floor = SMALLEST_SIZE * if largest > 0.0 { largest.min(1.0) } else { 1.0 };
         output.parts = vec![0; values.len()];
@@ -121,6 +125,10 @@ impl Output {
                 Tolerance { is_by_norm: false, .. } => median_size(&values, part),
                 Tolerance { is_centred: true, .. } if part.len() >= FEWEST_FOR_SCALE => {
                     moments.spread().max(moments.size() * LEAST_SPREAD).max(floor)
+                }
+                Tolerance { is_for_generated: true, .. } if has_lone_rows => {
+                    let row = output.tensor.shape()[whole.rank() - 1];
+                    least_row_size(&values, part, row).max(moments.size() * LEAST_SPREAD).max(floor)
                 }
                 _ => moments.size().max(floor),
             });
@@ -166,6 +174,19 @@ impl Output {
             false => gaps.iter().map(|gaps| gaps.size()).fold(worst, f64::max),
         }
     }
+}
+
+/// The size that one row may have alone. Where the rows' means vary, one may be 0, and they hide its error.
+fn least_row_size(values: &[f64], part: &[usize], row: usize) -> f64 {
+    let (mut means, mut spreads) = (Moments::default(), Moments::default());
+    for places in part.chunk_by(|a, b| a / row == b / row) {
+        let moments: Moments = places.iter().map(|&at| values[at]).collect();
+        for _ in places {
+            means.add(moments.mean());
+            spreads.add(moments.spread());
+        }
+    }
+    spreads.size().hypot((means.mean().abs() - FARTHEST_MEAN * means.spread()).max(0.0))
 }
 
 /// Of the elements that are not 0.

@@ -41,8 +41,8 @@ pub struct Tolerance {
     /// Whether the norm is taken about the mean, as for quantization's budget.
     is_centred: bool,
     pub(crate) is_quantized: bool,
-    /// Parts are judged apart at gaps this many times narrower.
-    gap_margin: f64,
+    /// Whether the inputs stand for others, on which an output's scales may be less kind.
+    is_for_generated: bool,
 }
 
 fn limit_for(dtype: DType) -> f64 {
@@ -73,7 +73,7 @@ impl Tolerance {
             is_by_norm: limit > FLOAT32,
             is_centred: false,
             is_quantized,
-            gap_margin: 1.0,
+            is_for_generated: false,
         }
     }
 
@@ -82,9 +82,8 @@ impl Tolerance {
         Self { limit: (self.limit / 10.0).max(limit_for(engine_type)), ..self }
     }
 
-    /// For inputs that stand for others, on which a narrow gap between two scales may be a wide one.
     pub(crate) fn for_generated_inputs(self) -> Self {
-        Self { gap_margin: 3.0, ..self }
+        Self { is_for_generated: true, ..self }
     }
 
     /// For an engine that is quantized within this budget.

@@ -31,9 +31,21 @@ impl Moments {
         (self.0[2] / self.0[0].max(1.0)).sqrt()
     }
 
+    pub fn mean(self) -> f64 {
+        self.0[1] / self.0[0].max(1.0)
+    }
+
     /// The standard deviation.
     pub fn spread(self) -> f64 {
-        (self.size().powi(2) - (self.0[1] / self.0[0].max(1.0)).powi(2)).max(0.0).sqrt()
+        (self.size().powi(2) - self.mean().powi(2)).max(0.0).sqrt()
+    }
+}
+
+impl FromIterator<f64> for Moments {
+    fn from_iter<I: IntoIterator<Item = f64>>(numbers: I) -> Self {
+        let mut moments = Self::default();
+        numbers.into_iter().for_each(|x| moments.add(x));
+        moments
     }
 }
 

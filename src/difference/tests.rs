@@ -23,6 +23,21 @@ fn a_mask_excuses_no_other_element() {
     }
 }
 
+#[test]
+fn on_generated_inputs_means_that_vary_hide_no_error_of_a_long_row() {
+    let error = |means: [f32; 3], length: usize| {
+        let [actual, expected] = [0.02, 0.0].map(|shift| {
+            let row = |mean: &f32| [mean + shift - 1.0, mean + shift + 1.0].repeat(length / 2);
+            [Tensor::new(&[3, length], means.iter().flat_map(row).collect())]
+        });
+        let tolerance = Tolerance::of(&Model::default(), DType::Float16).for_generated_inputs();
+        Expected::new(&expected, &[], tolerance, usize::MAX).errors(&actual)[0]
+    };
+    assert!((error([15.0, 4.0, 8.0], 2048) - 0.02).abs() < 1e-4);
+    // Means that stay far from 0 count, and so do those of an image's short rows.
+    assert!(error([-20.0, -21.0, -19.0], 2048) < 2e-3 && error([15.0, 4.0, 8.0], 64) < 3e-3);
+}
+
 fn error(actual: &[Tensor], expected: &[Tensor], ties: Ties, most_elements: usize) -> f64 {
     let tolerance = Tolerance::of(&Model::default(), DType::Float16);
     let expected = Expected::new(expected, &vec![ties; actual.len()], tolerance, most_elements);

@@ -93,6 +93,11 @@ impl<'g> Generator<'g> {
         self
     }
 
+    /// The sets that it takes for a single boolean to have both values.
+    pub(crate) fn fewest_sets(&self) -> usize {
+        1 + usize::from(self.profile.inputs.iter().any(Uses::is_flag))
+    }
+
     fn attempt(&mut self, point: &Point, style: Style) -> Generated {
         // False, true, true, false: each value meets both ends of a single range.
         let flag = self.visited.len().div_ceil(2) % 2 == 1;

@@ -167,6 +167,13 @@ impl Uses {
         input.name.to_lowercase().contains("mask")
     }
 
+    /// Whether it is a single boolean, which may choose a branch.
+    pub fn is_flag(input: &Input) -> bool {
+        input.dtype == DType::Bool
+            && input.dims.iter().all(|dim| dim.range.min == 1)
+            && !Self::is_mask(input)
+    }
+
     /// Whether it is an integer input whose values depend on the style.
     pub fn is_free(&self, id: ValueId, input: &Input) -> bool {
         input.dtype.is_integer()
@@ -192,9 +199,7 @@ impl Uses {
             (Some(&length), Some((_, largest)), _) => {
                 between(0, (length as i64 - 1).clamp(0, largest))
             }
-            _ if input.dtype == DType::Bool && count == 1 && !Self::is_mask(input) => {
-                vec![flag.into()]
-            }
+            _ if Self::is_flag(input) && count == 1 => vec![flag.into()],
             _ if Self::is_mask(input) => padding_mask(shape, rng),
             _ if input.dtype == DType::Bool => between(0, 1),
             (_, Some((least, largest)), Style::Signed) if self.is_free(id, input) => {

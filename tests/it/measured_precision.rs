@@ -6,7 +6,7 @@ use trtforge::{DType, Tensor};
 
 use crate::half_precision::{checked_share, filled, weighted};
 use crate::patterns::with_numbers;
-use crate::support::{Folder, Onnx, RUN, int_attribute, value};
+use crate::support::{Folder, Onnx, RUN, int_attribute, node, subgraph, value};
 
 fn report(folder: &Folder, options: &str) -> Value {
     folder.run(&format!("check model.onnx --json --precision {options}")).succeeds().json()
@@ -21,14 +21,18 @@ fn scaled(shape: &[usize], seed: u64, factor: f32) -> Tensor {
     Tensor::new(shape, values.to_f32().iter().map(|x| x * factor).collect())
 }
 
+fn with_close_weights(model: Onnx) -> Onnx {
+    let (u, small) = (scaled(&[8, 8], 2, 1.0), scaled(&[8, 8], 3, 0.004));
+    let v =
+        Tensor::new(&[8, 8], u.to_f32().iter().zip(&*small.to_f32()).map(|(a, b)| a + b).collect());
+    model.constant("u", u).constant("v", v)
+}
+
 /// `p` and `q` nearly cancel, which no bound shows. The matmuls before and after them are harmless.
 fn cancelling() -> Folder {
     let nodes =
         ["a = MatMul x w", "p = MatMul a u", "q = MatMul a v", "d = Sub p q", "y = MatMul d w"];
-    let (u, small) = (scaled(&[8, 8], 2, 1.0), scaled(&[8, 8], 3, 0.004));
-    let v =
-        Tensor::new(&[8, 8], u.to_f32().iter().zip(&*small.to_f32()).map(|(a, b)| a + b).collect());
-    let folder = Folder::with(&weighted(&nodes).constant("u", u).constant("v", v));
+    let folder = Folder::with(&with_close_weights(weighted(&nodes)));
     folder.input("x", &scaled(&[2, 8], 4, 1.0));
     folder
 }
@@ -48,6 +52,18 @@ fn the_nodes_at_fault_are_widened_and_no_others() {
         stdout.contains("Measured beside float32 on generated inputs")
             && stdout.contains("Widened")
     );
+}
+
+#[test]
+fn a_large_model_is_measured_with_both_values_of_a_flag() {
+    let cancels = ["p = MatMul x u", "q = MatMul x v", "d = Sub p q"].map(node);
+    let mut model = with_close_weights(Onnx::new("300000 8", &["y = If flag"]))
+        .attribute(0, subgraph("then_branch", "", cancels.into(), "d"))
+        .attribute(0, subgraph("else_branch", "", vec![node("e = MatMul x u")], "e"));
+    model.graph.input.push(value("flag", DType::Bool, "1"));
+    let measured = &report(&Folder::with(&model), "fp16")["measured"];
+    assert_eq!(measured["sets"], 2);
+    assert!(measured["widened"].as_array().unwrap().contains(&"q".into()), "{measured}");
 }
 
 #[test]
@@ -271,6 +287,22 @@ fn a_softmax_of_large_scores_keeps_their_digits_whatever_makes_them_large() {
     let masked =
         ["t = Tanh x", "a = MatMul t w", "g = Less x 0", "m = Where g a -1e9", "y = Softmax m"];
     assert!(!stdout(&masked).contains("steep function"));
+}
+
+#[test]
+fn softmaxes_of_one_tensor_are_measured_along_their_own_axes() {
+    // The second row's scores are all low, and every column has a score near 0.
+    let is_steep = |first, second| {
+        let scores = ["t = Tanh x", "a = MatMul t w", "b = Add a offsets"];
+        let nodes = [&scores[..], &["p = Softmax b", "q = Softmax b", "y = Add p q"]].concat();
+        let model = weighted(&nodes)
+            .constant("offsets", Tensor::new(&[2, 1], vec![0f32, -500.0]))
+            .attribute(3, int_attribute("axis", first))
+            .attribute(4, int_attribute("axis", second));
+        let checked = Folder::with(&model).run("check model.onnx --precision bf16").succeeds();
+        checked.stdout.contains("steep function")
+    };
+    assert!(is_steep(0, 1) && is_steep(1, 0) && !is_steep(0, 0));
 }
 
 #[test]

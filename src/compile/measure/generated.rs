@@ -58,7 +58,9 @@ impl Trials<'_> {
             (Vec::new(), 0, "no shapes suit it".to_owned());
         let mut tried = None;
         for (corner, is_wanted) in small.chain(others) {
-            if !accepted.is_empty() && (!is_wanted || spent + 4 * self.work() > GENERATED_WORK) {
+            let is_enough = accepted.len() >= generator.fewest_sets()
+                && spent + 4 * self.work() > GENERATED_WORK;
+            if is_enough || !(is_wanted || accepted.is_empty()) {
                 break;
             }
             // Sizes that the model has rejected are not tried again.
