@@ -73,6 +73,10 @@ def infer(server, name, version="", **arrays):
     return server.infer(name, inputs, model_version=version).as_numpy
 
 
+def executions(server):
+    return {s.name: s.execution_count for s in server.get_inference_statistics().model_stats}
+
+
 def write(source, name, *options):
     onnx.save(source, f"{name}.onnx")
     written = command("triton", f"{name}.onnx", "-o", "repository", "--device", "cpu", *options)
@@ -97,7 +101,10 @@ def test_concurrent_requests_are_batched_and_each_gets_its_own_answer():
             answers = pool.map(lambda x, name=name: infer(server, name, x=x)("z"), inputs)
             for x, answer in zip(inputs, answers, strict=True):
                 np.testing.assert_allclose(answer, right(x), atol=1e-5)
-        runs = {s.name: s.execution_count for s in server.get_inference_statistics().model_stats}
+        # Triton's statistics can lag behind its last answer.
+        deadline = time.monotonic() + 30
+        while (runs := executions(server))["centring"] < 200 and time.monotonic() < deadline:
+            time.sleep(0.1)
     assert runs["linear"] < runs["centring"] == 200
 
 
