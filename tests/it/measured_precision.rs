@@ -290,6 +290,18 @@ fn a_softmax_of_large_scores_keeps_their_digits_whatever_makes_them_large() {
 }
 
 #[test]
+fn a_tanh_or_sigmoid_of_large_numbers_keeps_their_digits() {
+    let is_steep = |factor: &str, last: &str| {
+        let model = weighted(&["a = MatMul x w", &format!("b = Mul a {factor}"), last]);
+        let checked = Folder::with(&model).run("check model.onnx --precision bf16").succeeds();
+        checked.stdout.contains("steep function")
+    };
+    for last in ["y = Tanh b", "y = Sigmoid b"] {
+        assert!(is_steep("5000", last) && !is_steep("2", last), "{last}");
+    }
+}
+
+#[test]
 fn softmaxes_of_one_tensor_are_measured_along_their_own_axes() {
     // The second row's scores are all low, and every column has a score near 0.
     let is_steep = |first, second| {

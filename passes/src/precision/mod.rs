@@ -70,9 +70,10 @@ pub struct Samples {
     pub inputs: HashMap<String, f32>,
     /// By [`Samples::key`].
     pub layers: HashMap<String, f32>,
-    /// For a softmax, by the same key, the size of the scores that take its weight. This alone includes the
+    /// By the same key, the size of the numbers whose rounding a saturating function shows: the scores that
+    /// take a softmax's weight, and the median input of a sigmoid or a tanh. For a softmax, this includes the
     /// generated inputs that are far larger or smaller than 1.
-    pub top_scores: HashMap<String, f32>,
+    pub saturations: HashMap<String, f32>,
     /// For an attention layer, by the same key, a bound on its scores.
     pub scores: HashMap<String, f32>,
 }

@@ -136,12 +136,13 @@ impl<'f> Finder<'f> {
     }
 
     fn is_steep(&self, layer: &Layer) -> bool {
-        // Such a softmax picks one of two close scores by their rounding, which few inputs show.
-        if matches!(layer.kind, LayerKind::SoftMax { .. }) {
+        // Such a softmax picks one of two close scores by their rounding, and such a tanh is a step. Few inputs
+        // show either.
+        if matches!(layer.kind, LayerKind::SoftMax { .. } | LayerKind::Activation { .. }) {
             let digits = if self.policy.dtype == DType::Float16 { 11 } else { 8 };
-            let top = self.policy.samples.top_scores.get(&Samples::key(layer));
-            return top
-                .is_some_and(|&top| f64::from(top) * 0.5f64.powi(digits) > LARGEST_SCORE_ERROR);
+            let size = self.policy.samples.saturations.get(&Samples::key(layer));
+            return size
+                .is_some_and(|&size| f64::from(size) * 0.5f64.powi(digits) > LARGEST_SCORE_ERROR);
         }
         let (LayerKind::Unary(function), &[Some(x)]) = (&layer.kind, &layer.inputs[..]) else {
             return false;

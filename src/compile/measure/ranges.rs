@@ -3,12 +3,16 @@
 use std::collections::{HashMap, HashSet};
 
 use serde::{Deserialize, Serialize};
+use trtforge_layers::ActivationType::{HardSigmoid, ScaledTanh, Sigmoid, Softsign, Tanh};
 use trtforge_layers::ElementWiseOperation::{Min, Sub, Sum};
-use trtforge_layers::{LayerKind, Network, TensorId};
+use trtforge_layers::{Layer, LayerKind, Network, TensorId};
 use trtforge_passes::precision::{MASK_FILL, Samples, largest_finite};
 use trtforge_tensor::{DType, Tensor};
 
 use crate::partition::Partition;
+
+/// A median is taken over about this many elements.
+const FOR_MEDIAN: usize = 1024;
 
 /// The ranges that samples had on one recognised model.
 #[derive(Default, Serialize, Deserialize)]
@@ -58,6 +62,8 @@ pub(super) struct Meter<'n> {
     lengths: HashMap<TensorId, f32>,
     /// For what softmaxes read, the largest [`top_score`] along each of their axes.
     top_scores: HashMap<TensorId, HashMap<usize, f32>>,
+    /// For what [`saturates`], the largest [`median_size`].
+    medians: HashMap<TensorId, f32>,
     /// For each tensor, whether a mask may have entered it since the last matmul or convolution.
     may_be_masked: Vec<bool>,
 }
@@ -71,6 +77,25 @@ fn top_score(scores: &Tensor, axis: usize, may_be_masked: bool) -> f32 {
     });
     let is_masked = |top: f32| may_be_masked && f64::from(top) <= -MASK_FILL / 2.0;
     tops.filter(|&top| top > f32::MIN && !is_masked(top)).map(f32::abs).fold(0.0, f32::max)
+}
+
+/// The input of an activation that levels off on both sides.
+fn saturates(layer: &Layer) -> Option<TensorId> {
+    match layer.kind {
+        LayerKind::Activation {
+            function: HardSigmoid | ScaledTanh | Sigmoid | Softsign | Tanh,
+            ..
+        } => layer.inputs[0],
+        _ => None,
+    }
+}
+
+fn median_size(tensor: &Tensor) -> f32 {
+    let values = tensor.to_f32();
+    let some = values.iter().step_by((values.len() / FOR_MEDIAN) | 1);
+    let mut sizes: Vec<_> = some.map(|x| x.abs()).filter(|size| size.is_finite()).collect();
+    sizes.sort_unstable_by(f32::total_cmp);
+    sizes.get(sizes.len() / 2).copied().unwrap_or(0.0)
 }
 
 impl<'n> Meter<'n> {
@@ -95,6 +120,7 @@ impl<'n> Meter<'n> {
             network,
             may_be_masked,
             top_scores,
+            medians: layers().filter_map(saturates).map(|id| (id, 0.0)).collect(),
             constants: constants.collect(),
             largest: vec![None; network.tensors.len()],
             lengths: lengths.collect(),
@@ -108,6 +134,9 @@ impl<'n> Meter<'n> {
         }
         for (axis, top) in self.top_scores.get_mut(&id).into_iter().flatten() {
             *top = top.max(top_score(tensor, *axis, self.may_be_masked[id.index()]));
+        }
+        if let Some(median) = self.medians.get_mut(&id) {
+            *median = median.max(median_size(tensor));
         }
         if let Some(longest) = self.lengths.get_mut(&id) {
             let length = |row: &[f32]| row.iter().map(|x| x * x).sum::<f32>().sqrt();
@@ -138,8 +167,10 @@ impl<'n> Meter<'n> {
                 record(&mut samples.layers, &key, self.largest[id.index()].filter(|_| is_usual));
             }
             if let (LayerKind::SoftMax { axis }, Some(id)) = (&layer.kind, layer.inputs[0]) {
-                record(&mut samples.top_scores, &key, Some(self.top_scores[&id][axis]));
+                record(&mut samples.saturations, &key, Some(self.top_scores[&id][axis]));
             }
+            let median = saturates(layer).filter(|_| is_usual).map(|id| self.medians[&id]);
+            record(&mut samples.saturations, &key, median);
             if is_usual && matches!(layer.kind, LayerKind::Attention { .. }) {
                 let bound = layer.operands().take(2).map(|id| self.lengths[&id]).product();
                 record(
