@@ -122,7 +122,9 @@ impl Output {
         for (number, (part, moments)) in (0..).zip(parts.iter().zip(moments)) {
             part.iter().for_each(|&at| output.parts[at] = number);
             output.scales.push(match tolerance {
-                Tolerance { is_by_norm: false, .. } => median_size(&values, part),
+                Tolerance { is_by_norm: false, .. } => {
+                    median(part.iter().map(|&at| values[at].abs()).filter(|&size| size > 0.0))
+                }
                 Tolerance { is_centred: true, .. } if part.len() >= FEWEST_FOR_SCALE => {
                     moments.spread().max(moments.size() * LEAST_SPREAD).max(floor)
                 }
@@ -189,10 +191,9 @@ fn least_row_size(values: &[f64], part: &[usize], row: usize) -> f64 {
     spreads.size().hypot((means.mean().abs() - FARTHEST_MEAN * means.spread()).max(0.0))
 }
 
-/// Of the elements that are not 0.
-fn median_size(values: &[f64], part: &[usize]) -> f64 {
-    let mut sizes: Vec<_> =
-        part.iter().map(|&at| values[at].abs()).filter(|&size| size > 0.0).collect();
+/// 0 if there are no sizes.
+pub(crate) fn median(sizes: impl Iterator<Item = f64>) -> f64 {
+    let mut sizes = Vec::from_iter(sizes);
     match sizes.len() {
         0 => 0.0,
         count => *sizes.select_nth_unstable_by(count / 2, f64::total_cmp).1,

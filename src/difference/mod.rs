@@ -15,7 +15,7 @@ use trtforge_layers::TensorType;
 use trtforge_tensor::{DType, Tensor};
 
 use expected::gap;
-pub(crate) use expected::{Expected, UsualScales};
+pub(crate) use expected::{Expected, UsualScales, median};
 pub(crate) use rows::{Ties, choosing_layers};
 
 const FLOAT32: f64 = 1e-3;

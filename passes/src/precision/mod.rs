@@ -16,6 +16,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use trtforge_layers::{Assumptions, Layer, Network, ValueRange};
 use trtforge_tensor::{DType, Tensor};
 
+pub use bounds::is_bounded;
 pub use choose::Reason;
 pub(crate) use narrow::narrow;
 pub use other_type::widen_other_type;

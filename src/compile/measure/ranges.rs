@@ -3,12 +3,12 @@
 use std::collections::{HashMap, HashSet};
 
 use serde::{Deserialize, Serialize};
-use trtforge_layers::ActivationType::{HardSigmoid, ScaledTanh, Sigmoid, Softsign, Tanh};
 use trtforge_layers::ElementWiseOperation::{Min, Sub, Sum};
 use trtforge_layers::{Layer, LayerKind, Network, TensorId};
-use trtforge_passes::precision::{MASK_FILL, Samples, largest_finite};
+use trtforge_passes::precision::{MASK_FILL, Samples, is_bounded, largest_finite};
 use trtforge_tensor::{DType, Tensor};
 
+use crate::difference::median;
 use crate::partition::Partition;
 
 /// A median is taken over about this many elements.
@@ -82,10 +82,7 @@ fn top_score(scores: &Tensor, axis: usize, may_be_masked: bool) -> f32 {
 /// The input of an activation that levels off on both sides.
 fn saturates(layer: &Layer) -> Option<TensorId> {
     match layer.kind {
-        LayerKind::Activation {
-            function: HardSigmoid | ScaledTanh | Sigmoid | Softsign | Tanh,
-            ..
-        } => layer.inputs[0],
+        LayerKind::Activation { .. } if is_bounded(&layer.kind) => layer.inputs[0],
         _ => None,
     }
 }
@@ -93,9 +90,7 @@ fn saturates(layer: &Layer) -> Option<TensorId> {
 fn median_size(tensor: &Tensor) -> f32 {
     let values = tensor.to_f32();
     let some = values.iter().step_by((values.len() / FOR_MEDIAN) | 1);
-    let mut sizes: Vec<_> = some.map(|x| x.abs()).filter(|size| size.is_finite()).collect();
-    sizes.sort_unstable_by(f32::total_cmp);
-    sizes.get(sizes.len() / 2).copied().unwrap_or(0.0)
+    median(some.map(|x| x.abs().into()).filter(|size: &f64| size.is_finite())) as f32
 }
 
 impl<'n> Meter<'n> {

@@ -162,7 +162,7 @@ fn counts(length: &Dim) -> [f64; 3] {
 }
 
 /// Whether the layer's output is bounded whatever its input.
-pub(crate) fn is_bounded(kind: &LayerKind) -> bool {
+pub fn is_bounded(kind: &LayerKind) -> bool {
     use LayerKind::*;
     matches!(
         kind,
